@@ -1,0 +1,42 @@
+"""Builds ``rjm_fast._cpu_kernels``: the kernel once for each instruction set, and its driver."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from . import toolchain
+from .ninja import CSRC, Plan
+
+VARIANT_FLAGS = {
+    "avx512": ["-DRJM_AVX512", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"],
+    "avx2": ["-DRJM_AVX2", "-mavx2", "-mfma", "-mf16c"],
+    "neon": ["-DRJM_NEON"],
+    "baseline": [],
+}
+_VARIANTS = {"x86_64": ("avx512", "avx2", "baseline"), "aarch64": ("neon", "baseline")}
+
+
+def compile_kernels(plan: Plan, command: Sequence[str], variants: Sequence[str]) -> list[Path]:
+    objects = [
+        plan.compile(CSRC / "cpu/kernel.cpp", f"kernel_{name}", [*command, *VARIANT_FLAGS[name]])
+        for name in variants
+    ]
+    present = [f"-DRJM_WITH_{name.upper()}" for name in variants]
+    return [*objects, plan.compile(CSRC / "cpu/driver.cpp", "driver", [*command, *present])]
+
+
+def build(folder: Path, compiler: Sequence[str]) -> Path:
+    """Build the module in `folder` and return its path."""
+    compiler = [*compiler, *toolchain.user_flags("ARCHFLAGS")]
+    command = [*compiler, *toolchain.COMPILE_FLAGS, *toolchain.warning_flags(), "-O3"]
+    command += toolchain.user_flags("CXXFLAGS")
+    plan = Plan(folder)
+    variants = _VARIANTS.get(toolchain.target_machine(compiler), ("baseline",))
+    objects = compile_kernels(plan, command, variants)
+    binding = [*command, "-Os", *toolchain.python_includes()]
+    objects.append(plan.compile(CSRC / "cpu/module.cpp", "module", binding))
+    link = [*compiler, *toolchain.MODULE_LINK_FLAGS, *toolchain.user_flags("LDFLAGS")]
+    module = plan.link(objects, "_cpu_kernels.so", link)
+    plan.run()
+    return module

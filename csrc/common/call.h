@@ -1,0 +1,93 @@
+// The record that describes one piece of work. rjm_fast/_backends/record.py packs it field for
+// field, and rjm_fast/_backends/interface.py says what each array holds.
+//
+// "Real" is double for float64 logits and float for all others. Strides count elements.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define RJM_INLINE __host__ __device__ __forceinline__
+#else
+#define RJM_INLINE inline __attribute__((always_inline))
+#endif
+
+namespace rjm {
+
+// Raise it when the layout or meaning of Call changes.
+constexpr int kCallVersion = 1;
+
+enum class Stage : int64_t { kForward, kBackward, kStep, kSums };
+enum class DType : int64_t { kFloat32, kFloat64, kFloat16, kBFloat16 };
+
+struct Strides {
+  int64_t outer, classes, inner;
+};
+
+struct Call {
+  const void* logits;
+  const int64_t* targets;     // null with probability targets
+  const void* probabilities;  // null with index targets
+  const void* weight;
+  // Each of these four, if not null, holds reals that replace the number of the same name below.
+  const void* q_at;
+  const void* ce_weight_at;
+  const void* divisor_at;
+  const void* upstream_at;
+  void* loss;
+  void* state;
+  void* nll;
+  int64_t* prediction;
+  void* sums;
+  void* grad;
+  void* workspace;
+
+  Stage stage;
+  DType dtype, probability_dtype;
+  int64_t outer, classes, inner;
+  Strides logit_strides, probability_strides, grad_strides;
+  int64_t class_start, class_total;
+  int64_t ignore_index;
+  int64_t reduce, divide_by_counted_weight;
+  int64_t upstream_per_row, skip_unit_upstream;
+
+  double q, ce_weight, divisor, upstream;
+  double label_smoothing, logit_scale, softcap, z_loss;
+};
+
+constexpr int kCallAddresses = 15;
+static_assert(sizeof(Call) == 8 * (kCallAddresses + 22 + 8), "Call must have no padding");
+
+// The planes of Call::state, each with one value a row. 1 / divisor follows the last.
+enum StatePlane { kShift, kCoefficient, kPivotGradient, kPowerScale };
+
+// The planes of Call::sums.
+enum SumsPlane {
+  kTop,
+  kPivotLevel,
+  kPivotWeight,
+  kOthers,
+  kMass,
+  kPower,
+  kDeficit,
+  kDistance,
+  kPlainMass,
+  kPlainDistance,
+};
+
+RJM_INLINE int64_t row_count(const Call& call) { return call.outer * call.inner; }
+
+RJM_INLINE bool is_soft(const Call& call) {
+  return call.label_smoothing > 0 || call.probabilities != nullptr;
+}
+
+RJM_INLINE int64_t inverse_divisor_index(const Call& call) {
+  return (is_soft(call) ? 4 : 3) * row_count(call);
+}
+
+template <class Real>
+RJM_INLINE Real number_or_tensor(double number, const void* tensor) {
+  return tensor != nullptr ? *static_cast<const Real*>(tensor) : static_cast<Real>(number);
+}
+
+}  // namespace rjm

@@ -1,0 +1,271 @@
+// The mathematics of one row, for every native kernel.
+//
+// V is a real, or a vector of reals with one row or one class in each lane. The includer
+// specialises Math<V> (see its declaration).
+//
+// A class's *level* is its logit z, or tanh(z * logit_scale / softcap) under a softcap, so that
+// x = level * unit. Levels are subtracted before they are scaled, which keeps large logits exact:
+//
+//   gap = (level - top) * unit,   p = exp(gap) / total,   u = weight * smoothed target.
+//
+// One class, the *pivot*, stays out of the sums: the target, or for probability targets the
+// prediction. Then 1 - p_pivot is others / total, and nothing cancels on a confident row.
+// With a = u * (p^q / 2 + ce_weight), the gradient p * (sum a + 2 z_loss logsumexp) - a becomes
+//
+//   exp(gap) * coefficient - u * (exp(q gap) * power_scale + ce_weight)
+//
+// for every class but the pivot, whose gradient finish_row gives outright.
+#pragma once
+
+#include "call.h"
+
+namespace rjm {
+// Internal linkage: the linker must not share code between files built for different processors.
+namespace {
+
+template <class V>
+struct ExpPair {
+  V exp, expm1;
+};
+
+// Needs:
+//   using Real;
+//   static V splat(Real), fma(V, V, V), abs(V), copysign(V magnitude, V sign), log1p(V);
+//   static V exp2(V); static ExpPair<V> exp2_pair(V);  // for x <= 0 or about; -inf gives 0
+template <class V>
+struct Math;
+
+constexpr double kLog2E = 1.4426950408889634;
+
+template <class V>
+RJM_INLINE V splat(double value) {
+  return Math<V>::splat(static_cast<typename Math<V>::Real>(value));
+}
+
+template <class V>
+RJM_INLINE V minus_infinity() {
+  return splat<V>(-__builtin_huge_val());
+}
+
+template <class V>
+RJM_INLINE V not_a_number() {
+  return splat<V>(__builtin_nan(""));
+}
+
+// A term with no weight adds zero, even if its value is infinite.
+template <class V>
+RJM_INLINE V product(V weight, V value) {
+  return weight * (weight == V{} ? V{} : value);
+}
+
+template <class V>
+struct Settings {
+  V q, half_over_q, ce_weight, z_loss, logit_scale;
+  V unit, unit_log2, q_unit_log2;
+  V cap_decay_log2;  // -2 * logit_scale / softcap, for exp2
+  V keep, spread;    // smoothed target = keep * given + spread
+  bool square_root;  // q is 1/2, so one exponential gives both p and p^q
+};
+
+template <class V>
+RJM_INLINE Settings<V> make_settings(const Call& call) {
+  using Real = typename Math<V>::Real;
+  const Real q = number_or_tensor<Real>(call.q, call.q_at);
+  const double unit = call.softcap > 0 ? call.softcap : call.logit_scale;
+  const Real unit_log2 = static_cast<Real>(unit * kLog2E);
+  Settings<V> s;
+  s.q = Math<V>::splat(q);
+  s.half_over_q = Math<V>::splat(Real(0.5) / q);
+  s.ce_weight = Math<V>::splat(number_or_tensor<Real>(call.ce_weight, call.ce_weight_at));
+  s.z_loss = splat<V>(call.z_loss);
+  s.logit_scale = splat<V>(call.logit_scale);
+  s.unit = splat<V>(unit);
+  s.unit_log2 = Math<V>::splat(unit_log2);
+  s.q_unit_log2 = Math<V>::splat(q * unit_log2);
+  s.cap_decay_log2 = splat<V>(-2 * kLog2E * call.logit_scale / unit);
+  s.keep = splat<V>(1 - call.label_smoothing);
+  s.spread = splat<V>(call.label_smoothing / static_cast<double>(call.class_total));
+  s.square_root = q == Real(0.5);
+  return s;
+}
+
+template <class V>
+struct Level {
+  V value;
+  V slope;  // dx/dz over logit_scale
+};
+
+template <bool Capped, class V>
+RJM_INLINE Level<V> level_of(V logit, const Settings<V>& s) {
+  if constexpr (Capped) {
+    // tanh and its slope from exp(-2|x|): both keep their digits at zero and in the tails.
+    const ExpPair<V> decay = Math<V>::exp2_pair(Math<V>::abs(logit) * s.cap_decay_log2);
+    const V inverse = splat<V>(1) / (decay.expm1 + splat<V>(2));
+    const V small = decay.expm1 * inverse, tail = splat<V>(2) * decay.exp * inverse;
+    const V tanh = Math<V>::copysign(tail < splat<V>(0.5) ? splat<V>(1) - tail : small, logit);
+    return {logit == minus_infinity<V>() ? logit : tanh, splat<V>(2) * tail * inverse};
+  } else {
+    return {logit, splat<V>(1)};
+  }
+}
+
+// What to subtract from levels: a slice whose classes are all masked must sum to 0, not NaN.
+template <class V>
+RJM_INLINE V shift_of(V top) {
+  return top == minus_infinity<V>() ? V{} : top;
+}
+
+// Sums over classes, relative to one shift. No term is negative unless a weight is.
+template <class V>
+struct Totals {
+  V others;  // exp(gap)
+  // Soft targets only:
+  V mass;      // u
+  V power;     // u * exp(q gap)
+  V deficit;   // u * (1 - exp(q gap))
+  V distance;  // u * (shift - level)
+  // Probability targets only, for the plain log-likelihood. These two include the pivot.
+  V plain_mass;      // given
+  V plain_distance;  // given * (shift - level)
+};
+
+// Calls visit(a.sum, b.sum) for each sum in use.
+template <bool Soft, class A, class B, class Visit>
+RJM_INLINE void for_each_total(A& a, B& b, Visit visit) {
+  visit(a.others, b.others);
+  if constexpr (Soft) {
+    visit(a.mass, b.mass);
+    visit(a.power, b.power);
+    visit(a.deficit, b.deficit);
+    visit(a.distance, b.distance);
+    visit(a.plain_mass, b.plain_mass);
+    visit(a.plain_distance, b.plain_distance);
+  }
+}
+
+template <class V>
+struct RowSums {
+  V top;
+  V pivot_level;   // -inf if the pivot lies in another slice
+  V pivot_weight;  // its u; 0 if it lies in another slice
+  Totals<V> totals;
+};
+
+template <class V>
+RJM_INLINE V share_of(V given, V weight, const Settings<V>& s) {
+  return Math<V>::fma(given, s.keep, s.spread) * weight;
+}
+
+// `below` is shift - level throughout. To leave a class out, pass +inf and a share of 0.
+template <class V>
+RJM_INLINE V exp_of(V below, const Settings<V>& s) {
+  return Math<V>::exp2(below * -s.unit_log2);
+}
+
+template <class V>
+RJM_INLINE void add_soft_class(Totals<V>& t, V below, V share, const Settings<V>& s) {
+  const ExpPair<V> power = Math<V>::exp2_pair(below * -s.q_unit_log2);
+  t.others += s.square_root ? power.exp * power.exp : exp_of(below, s);
+  t.mass += share;
+  t.power = Math<V>::fma(share, power.exp, t.power);
+  t.deficit = Math<V>::fma(-share, power.expm1, t.deficit);
+  t.distance += product(share, below);
+}
+
+template <class V>
+RJM_INLINE void add_plain_class(Totals<V>& t, V below, V given) {
+  t.plain_mass += given;
+  t.plain_distance += product(given, below);
+}
+
+// Makes the sums relative to a shift that is `rise` higher. After sums of masked classes alone,
+// pass +inf.
+template <bool Soft, class V>
+RJM_INLINE void raise_shift(Totals<V>& t, V rise, const Settings<V>& s) {
+  t.others *= exp_of(rise, s);
+  if constexpr (Soft) {
+    const ExpPair<V> power = Math<V>::exp2_pair(rise * -s.q_unit_log2);
+    t.deficit -= t.power * power.expm1;
+    t.power *= power.exp;
+    t.distance += product(t.mass, rise);
+    t.plain_distance += product(t.plain_mass, rise);
+  }
+}
+
+template <class V>
+struct RowState {
+  V shift, coefficient, pivot_gradient, power_scale;
+};
+
+template <class V>
+struct FinishedRow {
+  V loss, nll;
+  RowState<V> state;
+};
+
+// NaN, +inf or no unmasked class in the row makes every result NaN.
+template <bool Soft, class V>
+RJM_INLINE FinishedRow<V> finish_row(const RowSums<V>& sums, bool probability_targets,
+                                     const Settings<V>& s) {
+  using M = Math<V>;
+  const Totals<V>& t = sums.totals;
+  const V half = splat<V>(0.5), minus_q_log2 = s.q * splat<V>(-kLog2E);
+  const V shift = shift_of(sums.top), below = shift - sums.pivot_level;
+  const ExpPair<V> pivot = M::exp2_pair(below * -s.unit_log2);
+  const V total = t.others + pivot.exp, inverse_total = splat<V>(1) / total;
+  const V log_sum = total > V{} ? M::log1p(t.others + pivot.expm1) : not_a_number<V>();
+  const V nll = M::fma(below, s.unit, log_sum);
+  const V logsumexp = M::fma(shift, s.unit, log_sum), z_pull = s.z_loss * logsumexp;
+
+  const ExpPair<V> pivot_power = M::exp2_pair(nll * minus_q_log2);
+  const V pivot_pull = sums.pivot_weight * M::fma(pivot_power.exp, half, s.ce_weight);
+  V deficit = -sums.pivot_weight * pivot_power.expm1;
+  V cross = product(sums.pivot_weight, nll);
+  V rest = z_pull + z_pull;
+
+  FinishedRow<V> row{};
+  row.nll = nll;
+  if constexpr (Soft) {
+    const ExpPair<V> power = M::exp2_pair(log_sum * minus_q_log2);
+    row.state.power_scale = power.exp * half;
+    deficit += M::fma(-t.power, power.expm1, t.deficit);
+    cross += M::fma(t.distance, s.unit, t.mass * log_sum);
+    rest += M::fma(t.power, row.state.power_scale, s.ce_weight * t.mass);
+    if (probability_targets) row.nll = M::fma(t.plain_distance, s.unit, t.plain_mass * log_sum);
+  }
+  row.loss = M::fma(deficit, s.half_over_q, M::fma(z_pull, logsumexp, product(s.ce_weight, cross)));
+  row.state.shift = shift;
+  row.state.coefficient = (pivot_pull + rest) * inverse_total;
+  row.state.pivot_gradient = M::fma(pivot.exp, rest, -pivot_pull * t.others) * inverse_total;
+  return row;
+}
+
+// A row's state, times everything that scales its gradient.
+template <class V>
+struct RowGradient {
+  V shift, coefficient, pivot_gradient, power_scale, ce_weight;
+};
+
+// `factor` is the upstream gradient over the divisor.
+template <class V>
+RJM_INLINE RowGradient<V> scale_state(const RowState<V>& state, V factor, const Settings<V>& s) {
+  factor *= s.logit_scale;
+  return {state.shift, state.coefficient * factor, state.pivot_gradient * factor,
+          state.power_scale * factor, s.ce_weight * factor};
+}
+
+// The gradient of any class but the pivot, before Level::slope.
+template <bool Soft, class V>
+RJM_INLINE V class_gradient(V below, V share, const RowGradient<V>& row, const Settings<V>& s) {
+  if constexpr (Soft) {
+    const V power = Math<V>::exp2(below * -s.q_unit_log2);
+    const V exp = s.square_root ? power * power : exp_of(below, s);
+    const V pull = share * Math<V>::fma(power, row.power_scale, row.ce_weight);
+    return Math<V>::fma(exp, row.coefficient, -pull);
+  } else {
+    return exp_of(below, s) * row.coefficient;
+  }
+}
+
+}  // namespace
+}  // namespace rjm

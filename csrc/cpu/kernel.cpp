@@ -1,0 +1,73 @@
+// Picks the kernel for a call. Built once for each instruction set.
+#include "kernel.h"
+
+#include "wide_rows.h"
+#include "row_tiles.h"
+
+namespace rjm {
+namespace {
+
+struct Form {
+  size_t (*scratch_bytes)(const Call&);
+  double (*run)(const Share&);
+};
+
+template <class Body>
+constexpr Form form_of() {
+  return {Body::scratch_bytes, [](const Share& share) { return Body(share).run(); }};
+}
+
+template <class T, bool Soft, bool Capped>
+Form pick_layout(const Call& call) {
+  return suits_wide_rows(call) ? form_of<WideRows<T, Soft, Capped>>()
+                               : form_of<RowTiles<RealOf<T>, Soft, Capped>>();
+}
+
+template <class T>
+Form pick_options(const Call& call) {
+  if (call.softcap > 0) {
+    return is_soft(call) ? pick_layout<T, true, true>(call) : pick_layout<T, false, true>(call);
+  }
+  return is_soft(call) ? pick_layout<T, true, false>(call) : pick_layout<T, false, false>(call);
+}
+
+Form pick(const Call& call) {
+  switch (call.dtype) {
+    case DType::kFloat64:
+      return pick_options<double>(call);
+    case DType::kFloat16:
+      return pick_options<Half>(call);
+    case DType::kBFloat16:
+      return pick_options<BFloat16>(call);
+    default:
+      return pick_options<float>(call);
+  }
+}
+
+int64_t count_targets(const Call& call, int64_t begin, int64_t end) {
+  int64_t ignored = 0, bad = 0;
+  for (int64_t row = begin; row < end; ++row) {
+    const int64_t target = call.targets[row], skip = target == call.ignore_index;
+    ignored += skip;
+    bad |= (static_cast<uint64_t>(target) >= static_cast<uint64_t>(call.class_total)) & ~skip;
+  }
+  return bad != 0 ? -1 : end - begin - ignored;
+}
+
+size_t scratch_bytes(const Call& call) { return pick(call).scratch_bytes(call); }
+
+double run(const Share& share) { return pick(share.call).run(share); }
+
+}  // namespace
+
+#if defined(RJM_AVX512)
+const Kernel kAvx512Kernel{"avx512", count_targets, scratch_bytes, run};
+#elif defined(RJM_AVX2)
+const Kernel kAvx2Kernel{"avx2", count_targets, scratch_bytes, run};
+#elif defined(RJM_NEON)
+const Kernel kNeonKernel{"neon", count_targets, scratch_bytes, run};
+#else
+const Kernel kBaselineKernel{"baseline", count_targets, scratch_bytes, run};
+#endif
+
+}  // namespace rjm

@@ -1,0 +1,177 @@
+// Moves a block of classes and rows between a strided tensor and a tile of reals, in which the
+// rows of one class are adjacent.
+#pragma once
+
+#include "elements.h"
+
+namespace rjm {
+namespace {
+
+#ifdef __clang__
+#define RJM_SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define RJM_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, Words{__VA_ARGS__})
+#endif
+
+template <int... Lane>
+struct LaneList {};
+
+template <int Count, int... Lane>
+struct AllLanes : AllLanes<Count - 1, Count - 1, Lane...> {};
+
+template <int... Lane>
+struct AllLanes<0, Lane...> : LaneList<Lane...> {};
+
+// Within each quad of lanes, alternates runs of `Run` lanes from a and b, starting at `From`.
+template <int Run, int From, int... Lane>
+RJM_INLINE Floats interleave(Floats a, Floats b, LaneList<Lane...>) {
+  return RJM_SHUFFLE(a, b,
+                     (Lane / 4 * 4 + From + (Run == 1 ? Lane % 4 / 2 : Lane % 2) +
+                      Lane / Run % 2 * kLanes<float>)...);
+}
+
+// Transposes each 4 x 4 block that the four vectors' quads make.
+RJM_INLINE void transpose_quads(Floats (&v)[4]) {
+  const AllLanes<kLanes<float>> lanes;
+  const Floats low01 = interleave<1, 0>(v[0], v[1], lanes);
+  const Floats high01 = interleave<1, 2>(v[0], v[1], lanes);
+  const Floats low23 = interleave<1, 0>(v[2], v[3], lanes);
+  const Floats high23 = interleave<1, 2>(v[2], v[3], lanes);
+  v[0] = interleave<2, 0>(low01, low23, lanes);
+  v[1] = interleave<2, 2>(low01, low23, lanes);
+  v[2] = interleave<2, 0>(high01, high23, lanes);
+  v[3] = interleave<2, 2>(high01, high23, lanes);
+}
+
+constexpr int kQuads = kLanes<float> / 4;
+typedef uint64_t ShortQuads __attribute__((vector_size(kVectorBytes / 2)));
+
+// Fills a vector with runs of four elements that start `stride` apart.
+template <class T>
+RJM_INLINE Floats load_quads(const T* from, int64_t stride) {
+  if constexpr (sizeof(T) == 2) {
+    ShortQuads quads{};
+    for (int k = 0; k < kQuads; ++k) quads[k] = load_bytes<uint64_t>(from + k * stride);
+    return Element<T>::unpack(bit_cast<Shorts>(quads));
+  } else {
+#if defined(RJM_AVX512)
+    __m512 values = _mm512_maskz_broadcast_f32x4(0x000f, _mm_loadu_ps(from));
+    values = _mm512_mask_broadcast_f32x4(values, 0x00f0, _mm_loadu_ps(from + stride));
+    values = _mm512_mask_broadcast_f32x4(values, 0x0f00, _mm_loadu_ps(from + 2 * stride));
+    return _mm512_mask_broadcast_f32x4(values, 0xf000, _mm_loadu_ps(from + 3 * stride));
+#elif defined(RJM_AVX2)
+    return _mm256_loadu2_m128(from + stride, from);
+#else
+    float values[kLanes<float>];
+    for (int k = 0; k < kQuads; ++k) std::memcpy(values + 4 * k, from + k * stride, 4 * sizeof(T));
+    return load(values);
+#endif
+  }
+}
+
+template <class T>
+RJM_INLINE void store_quads(T* to, int64_t stride, Floats values) {
+  if constexpr (sizeof(T) == 2) {
+    const auto quads = bit_cast<ShortQuads>(Element<T>::pack(values));
+    for (int k = 0; k < kQuads; ++k) store_bytes<uint64_t>(to + k * stride, quads[k]);
+  } else {
+    typedef float Quad __attribute__((vector_size(16)));
+#pragma GCC unroll 4
+    for (int k = 0; k < kQuads; ++k) {
+      const Quad quad = {values[4 * k], values[4 * k + 1], values[4 * k + 2], values[4 * k + 3]};
+      store_bytes(to + k * stride, quad);
+    }
+  }
+}
+
+struct TileBlock {
+  int64_t first_row, first_class;
+  int rows, classes;
+  int pitch;  // reals from one class of the tile to the next; a vector more than the rows
+};
+
+// Calls move(offset in the tensor, offset in the tile, rows) for each run of evenly spaced rows.
+template <class Move>
+RJM_INLINE void for_each_run(const Call& call, const Strides& strides, const TileBlock& block,
+                             Move move) {
+  int64_t outer = block.first_row / call.inner, inner = block.first_row % call.inner;
+  for (int done = 0; done < block.rows; ++outer, inner = 0) {
+    const int rows = static_cast<int>(lesser<int64_t>(block.rows - done, call.inner - inner));
+    move(outer * strides.outer + inner * strides.inner + block.first_class * strides.classes, done,
+         rows);
+    done += rows;
+  }
+}
+
+// How many of a run's rows can move through 4 x 4 transposes.
+template <class T>
+RJM_INLINE int transposable_rows(const Strides& strides, int classes, int rows) {
+  const bool suits = sizeof(RealOf<T>) == 4 && strides.classes == 1 && classes >= 4;
+  return suits ? rows - rows % kLanes<float> : 0;
+}
+
+// Lanes past the last row get finite values.
+template <class T>
+void gather(const Call& call, const T* tensor, const Strides strides, const TileBlock block,
+            RealOf<T>* tile) {
+  constexpr int width = kLanes<RealOf<T>>;
+  const int64_t step = strides.inner;
+  for_each_run(call, strides, block, [=](int64_t offset, int at, int rows) {
+    const T* from = tensor + offset;
+    const int transposed = transposable_rows<T>(strides, block.classes, rows);
+    if constexpr (sizeof(RealOf<T>) == 4) {
+      for (int row = 0; row < transposed; row += width) {
+        for (int next = 0; next < block.classes; next += 4) {
+          const int c = lesser(next, block.classes - 4);
+          Floats v[4];
+          for (int k = 0; k < 4; ++k) v[k] = load_quads(from + (row + k) * step + c, 4 * step);
+          transpose_quads(v);
+          for (int k = 0; k < 4; ++k) store(tile + (c + k) * block.pitch + at + row, v[k]);
+        }
+      }
+    }
+    for (int c = 0; c < block.classes && transposed < rows; ++c) {
+      const T* plane = from + c * strides.classes;
+      RealOf<T>* to = tile + c * block.pitch + at;
+      int row = transposed;
+      for (; step == 1 && row + width <= rows; row += width) store(to + row, load(plane + row));
+      for (; row < rows; row += width) {
+        store(to + row, load_some(plane + row * step, lesser(width, rows - row), step));
+      }
+    }
+  });
+}
+
+template <class T>
+void scatter(const Call& call, T* tensor, const Strides strides, const TileBlock block,
+             const RealOf<T>* tile) {
+  constexpr int width = kLanes<RealOf<T>>;
+  const int64_t step = strides.inner;
+  for_each_run(call, strides, block, [=](int64_t offset, int at, int rows) {
+    T* to = tensor + offset;
+    const int transposed = transposable_rows<T>(strides, block.classes, rows);
+    if constexpr (sizeof(RealOf<T>) == 4) {
+      for (int row = 0; row < transposed; row += width) {
+        for (int next = 0; next < block.classes; next += 4) {
+          const int c = lesser(next, block.classes - 4);
+          Floats v[4];
+          for (int k = 0; k < 4; ++k) v[k] = load(tile + (c + k) * block.pitch + at + row);
+          transpose_quads(v);
+          for (int k = 0; k < 4; ++k) store_quads(to + (row + k) * step + c, 4 * step, v[k]);
+        }
+      }
+    }
+    for (int c = 0; c < block.classes && transposed < rows; ++c) {
+      T* plane = to + c * strides.classes;
+      const RealOf<T>* from = tile + c * block.pitch + at;
+      int row = transposed;
+      for (; step == 1 && row + width <= rows; row += width) store(plane + row, load(from + row));
+      for (; row < rows; row += width) {
+        store_some(plane + row * step, load(from + row), lesser(width, rows - row), step);
+      }
+    }
+  });
+}
+
+}  // namespace
+}  // namespace rjm

@@ -1,0 +1,151 @@
+// The vector type and the few operations that differ between instruction sets. The build defines
+// one of RJM_AVX512, RJM_AVX2 and RJM_NEON, or none for the portable baseline.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#include "../common/call.h"
+
+#if defined(RJM_AVX512) || defined(RJM_AVX2)
+#include <immintrin.h>
+#elif defined(RJM_NEON)
+#include <arm_neon.h>
+#endif
+
+namespace rjm {
+namespace {
+
+#if defined(RJM_AVX512)
+constexpr int kVectorBytes = 64;
+#elif defined(RJM_AVX2)
+constexpr int kVectorBytes = 32;
+#elif defined(RJM_PORTABLE_BYTES)  // lets tests run another processor's width
+constexpr int kVectorBytes = RJM_PORTABLE_BYTES;
+#else
+constexpr int kVectorBytes = 16;
+#endif
+
+typedef float Floats __attribute__((vector_size(kVectorBytes)));
+typedef double Doubles __attribute__((vector_size(kVectorBytes)));
+typedef uint32_t Words __attribute__((vector_size(kVectorBytes)));
+typedef uint64_t LongWords __attribute__((vector_size(kVectorBytes)));
+typedef uint16_t Shorts __attribute__((vector_size(kVectorBytes / 2)));  // as many as Floats
+
+template <class Real>
+struct Simd;
+
+template <>
+struct Simd<float> {
+  using Vec = Floats;
+  using Bits = Words;
+  using Int = int32_t;
+  using Ints = decltype(Floats{} < Floats{});
+};
+
+template <>
+struct Simd<double> {
+  using Vec = Doubles;
+  using Bits = LongWords;
+  using Int = int64_t;
+  using Ints = decltype(Doubles{} < Doubles{});
+};
+
+template <class Real>
+using Vec = typename Simd<Real>::Vec;
+template <class Real>
+using Ints = typename Simd<Real>::Ints;
+template <class Real>
+constexpr int kLanes = kVectorBytes / sizeof(Real);
+
+template <class To>
+RJM_INLINE To load_bytes(const void* from) {
+  To value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class From>
+RJM_INLINE void store_bytes(void* to, From value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+template <class To, class From>
+RJM_INLINE To bit_cast(From value) {
+  static_assert(sizeof(To) == sizeof(From));
+  return load_bytes<To>(&value);
+}
+
+template <class T>
+constexpr T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+constexpr T greater(T a, T b) {
+  return a < b ? b : a;
+}
+
+template <class Real>
+RJM_INLINE Ints<Real> lane_numbers() {
+  Ints<Real> numbers{};
+  for (int lane = 0; lane < kLanes<Real>; ++lane) numbers[lane] = lane;
+  return numbers;
+}
+
+// larger(a, b) is NaN if b is, and may be either if only a is.
+#if defined(RJM_AVX512)
+RJM_INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+RJM_INLINE Doubles fused(Doubles a, Doubles b, Doubles c) { return _mm512_fmadd_pd(a, b, c); }
+RJM_INLINE Floats larger(Floats a, Floats b) { return _mm512_maskz_max_ps(0xffff, a, b); }
+RJM_INLINE Doubles larger(Doubles a, Doubles b) { return _mm512_maskz_max_pd(0xff, a, b); }
+#elif defined(RJM_AVX2)
+RJM_INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+RJM_INLINE Doubles fused(Doubles a, Doubles b, Doubles c) { return _mm256_fmadd_pd(a, b, c); }
+RJM_INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+RJM_INLINE Doubles larger(Doubles a, Doubles b) { return _mm256_max_pd(a, b); }
+#elif defined(RJM_NEON)
+RJM_INLINE Floats fused(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+RJM_INLINE Doubles fused(Doubles a, Doubles b, Doubles c) { return vfmaq_f64(c, a, b); }
+RJM_INLINE Floats larger(Floats a, Floats b) { return vmaxq_f32(a, b); }
+RJM_INLINE Doubles larger(Doubles a, Doubles b) { return vmaxq_f64(a, b); }
+#else
+template <class V>
+RJM_INLINE V fused(V a, V b, V c) {
+  return a * b + c;
+}
+template <class V>
+RJM_INLINE V larger(V a, V b) {
+  return a > b ? a : b;
+}
+#endif
+
+// Stores that go around the cache, to an aligned address. Call finish_streaming after the last.
+#if defined(RJM_AVX512) || defined(RJM_AVX2)
+constexpr bool kCanStream = true;
+
+template <class From>
+RJM_INLINE void stream_bytes(void* to, From value) {
+  if constexpr (sizeof value == 16) {
+    _mm_stream_si128(static_cast<__m128i*>(to), bit_cast<__m128i>(value));
+  } else if constexpr (sizeof value == 32) {
+    _mm256_stream_si256(static_cast<__m256i*>(to), bit_cast<__m256i>(value));
+  } else {
+    _mm512_stream_si512(static_cast<__m512i*>(to), bit_cast<__m512i>(value));
+  }
+}
+
+RJM_INLINE void finish_streaming() { _mm_sfence(); }
+#else
+constexpr bool kCanStream = false;
+
+template <class From>
+RJM_INLINE void stream_bytes(void* to, From value) {
+  store_bytes(to, value);
+}
+
+RJM_INLINE void finish_streaming() {}
+#endif
+
+}  // namespace
+}  // namespace rjm

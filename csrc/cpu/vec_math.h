@@ -1,0 +1,147 @@
+// Exponentials and logarithms of vectors, as row_math.h asks for them.
+#pragma once
+
+#include "../common/row_math.h"
+#include "vec.h"
+
+namespace rjm {
+namespace {
+
+template <class Real>
+struct Series;
+
+// kFastExp2 and kExp2 give (2^f - 1) / f on [-1/2, 1/2].
+template <>
+struct Series<float> {
+  static constexpr int kMantissaBits = 23, kBias = 127, kLogTerms = 5;
+  // Minimax fits: 9e-8 of 2^f, and 1e-8 of 2^f - 1.
+  static constexpr float kFastExp2[] = {0.693146978f, 0.240222421f, 0.0555073374f, 0.00967151265f,
+                                        0.00132647271f};
+  static constexpr float kExp2[] = {0.693147188f,   0.240226498f,   0.0555035743f,
+                                    0.00961823749f, 0.00133907355f, 0.000154035126f};
+};
+
+template <>
+struct Series<double> {
+  static constexpr int kMantissaBits = 52, kBias = 1023, kLogTerms = 11;
+  // Taylor: ln(2)^k / k!.
+  static constexpr double kExp2[] = {
+      0.6931471805599453,     0.24022650695910072,    0.05550410866482158,    0.009618129107628477,
+      0.0013333558146428443,  0.0001540353039338161,  1.5252733804059841e-05, 1.321548679014431e-06,
+      1.01780860092397e-07,   7.054911620801123e-09,  4.4455382718708116e-10, 2.5678435993488206e-11,
+      1.3691488853904128e-12};
+  static constexpr const auto& kFastExp2 = kExp2;
+};
+
+template <class R>
+struct VectorMath {
+  using Real = R;
+  using V = Vec<Real>;
+  using Bits = typename Simd<Real>::Bits;
+  using S = Series<Real>;
+
+  static RJM_INLINE V splat(Real value) { return value - V{}; }
+  static RJM_INLINE V fma(V a, V b, V c) { return fused(a, b, c); }
+  static RJM_INLINE V abs(V x) { return bit_cast<V>(bit_cast<Bits>(x) & ~sign_bit()); }
+
+  static RJM_INLINE V copysign(V magnitude, V sign) {
+    return bit_cast<V>(bit_cast<Bits>(abs(magnitude)) | (bit_cast<Bits>(sign) & sign_bit()));
+  }
+
+  static RJM_INLINE V exp2(V x) {
+    const Split parts = split(x);
+    return fma(polynomial(parts.fraction, S::kFastExp2), parts.fraction, splat(1)) * parts.scale;
+  }
+
+  static RJM_INLINE ExpPair<V> exp2_pair(V x) {
+    const Split parts = split(x);
+    const V excess = polynomial(parts.fraction, S::kExp2) * parts.fraction;
+    return {fma(excess, parts.scale, parts.scale), fma(excess, parts.scale, parts.scale - Real(1))};
+  }
+
+  // For finite x above -1.
+  static RJM_INLINE V log1p(V x) {
+    // 1 + x = 2^exponent * mantissa, with the mantissa within a factor of sqrt(2) of 1.
+    const V sum = x + Real(1);
+    const Bits one = bit_cast<Bits>(splat(1));
+    const Bits offset = one - bit_cast<Bits>(splat(Real(0.7071067811865476)));
+    const Bits biased = (bit_cast<Bits>(sum) + offset) >> S::kMantissaBits;
+    const V exponent = bit_cast<V>(biased | bit_cast<Bits>(splat(kWhole))) - (kWhole + S::kBias);
+    const V mantissa = bit_cast<V>(bit_cast<Bits>(sum) - (biased << S::kMantissaBits) + one);
+    // With no exponent, x itself has the digits that the sum lost.
+    const V excess = exponent == V{} ? x : mantissa - Real(1);
+    const V ratio = excess / (excess + Real(2)), square = ratio * ratio;
+    V series = splat(Real(2) / (2 * S::kLogTerms - 1));
+#pragma GCC unroll 16
+    for (int k = S::kLogTerms - 1; k > 0; --k) {
+      series = fma(series, square, splat(Real(2) / static_cast<Real>(2 * k - 1)));
+    }
+    return fma(exponent, splat(Real(0.6931471805599453)), series * ratio);
+  }
+
+ private:
+  // From here up, a real's last place is 1.
+  static constexpr Real kWhole = static_cast<Real>(uint64_t{1} << S::kMantissaBits);
+
+  struct Split {
+    V scale, fraction;  // 2^x = scale * 2^fraction
+  };
+
+  static RJM_INLINE Bits sign_bit() { return bit_cast<Bits>(splat(Real(-0.0))); }
+
+  // The sum rounds x to an integer and leaves it, biased, in the low bits. At the floor that is 0,
+  // so the scale is exactly 0; a NaN lives on in the fraction.
+  static RJM_INLINE Split split(V x) {
+    constexpr Real rounder = Real(1.5) * kWhole + S::kBias;
+    x = larger(splat(-S::kBias), x);
+    const V rounded = x + rounder;
+    return {bit_cast<V>(bit_cast<Bits>(rounded) << S::kMantissaBits), x - (rounded - rounder)};
+  }
+
+  template <int Count>
+  static RJM_INLINE V polynomial(V x, const Real (&coefficients)[Count]) {
+    V value = splat(coefficients[Count - 1]);
+#pragma GCC unroll 16
+    for (int k = Count - 2; k >= 0; --k) value = fma(value, x, splat(coefficients[k]));
+    return value;
+  }
+};
+
+template <>
+struct Math<Floats> : VectorMath<float> {};
+
+template <>
+struct Math<Doubles> : VectorMath<double> {};
+
+// Lane-wise sums in double, so that long rows and large batches do not drift.
+template <class Real>
+struct WideSum {
+  double lanes[kLanes<Real>];
+
+  RJM_INLINE void add(Vec<Real> values) {
+    for (int lane = 0; lane < kLanes<Real>; ++lane) lanes[lane] += values[lane];
+  }
+
+  RJM_INLINE Vec<Real> narrow() const {
+    Vec<Real> values{};
+    for (int lane = 0; lane < kLanes<Real>; ++lane) values[lane] = static_cast<Real>(lanes[lane]);
+    return values;
+  }
+
+  RJM_INLINE double total() const {
+    double even = 0, odd = 0;
+    for (int lane = 0; lane < kLanes<Real>; lane += 2) {
+      even += lanes[lane];
+      odd += lanes[lane + 1];
+    }
+    return even + odd;
+  }
+};
+
+template <bool Soft, class Real>
+RJM_INLINE void accumulate(Totals<WideSum<Real>>& wide, const Totals<Vec<Real>>& block) {
+  for_each_total<Soft>(wide, block, [](WideSum<Real>& sum, Vec<Real> part) { sum.add(part); });
+}
+
+}  // namespace
+}  // namespace rjm

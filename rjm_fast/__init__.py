@@ -1,0 +1,20 @@
+"""The Reduced Jeffries-Matusita loss, ``1 - sqrt(p_target)``, as a fused drop-in for PyTorch."""
+
+import pkgutil as _pkgutil
+
+# In a clone's root this source tree shadows the installed package, which holds the built kernels.
+__path__ = _pkgutil.extend_path(__path__, __name__)
+
+from ._backends import available_backends
+from ._functional import RJMStats, rjm_loss, rjm_loss_and_grad
+from ._modules import RJMLoss
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "RJMLoss",
+    "RJMStats",
+    "available_backends",
+    "rjm_loss",
+    "rjm_loss_and_grad",
+]

@@ -1,0 +1,102 @@
+"""The one place that loads and picks backends."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import warnings
+from collections.abc import Callable
+
+import torch
+
+from .fallback import FallbackBackend
+from .interface import Backend
+from .native import BackendUnavailableError
+
+
+def _lazy(module: str, class_name: str) -> Callable[[], Backend]:
+    return lambda: getattr(importlib.import_module(module, __name__), class_name)()
+
+
+# Each is imported on first use, so that CPU users never load Triton or CUDA.
+LOADERS: dict[str, Callable[[], Backend]] = {
+    "cpu": _lazy(".cpu", "CpuBackend"),
+    "triton": _lazy(".triton", "TritonBackend"),
+    "cuda": _lazy(".cuda", "CudaBackend"),
+    "torch": FallbackBackend,
+}
+_PREFERRED = {"cpu": ("cpu",), "cuda": ("triton", "cuda")}
+
+_loaded: dict[str, Backend | str] = {}
+_picked: dict[tuple[str, torch.device], Backend] = {}
+
+
+def load(name: str) -> Backend | str:
+    """Return the backend, or why this machine cannot run it."""
+    if name not in _loaded:
+        try:
+            _loaded[name] = LOADERS[name]()
+        except BackendUnavailableError as error:
+            _loaded[name] = str(error)
+    return _loaded[name]
+
+
+def available_backends() -> list[str]:
+    """Return the values of ``backend`` that can run on this machine, the fallback last.
+
+    ``rjm-fast info`` says why the others cannot.
+
+    Example:
+        >>> "torch" in available_backends()
+        True
+    """
+    return [name for name in LOADERS if isinstance(load(name), Backend)]
+
+
+def check_name(name: object, source: str = "backend") -> None:
+    if not isinstance(name, str) or (name != "auto" and name not in LOADERS):
+        accepted = ", ".join(repr(known) for known in ("auto", *LOADERS))
+        raise ValueError(f"{source} must be one of {accepted}, got {name!r}")
+
+
+def resolve_name(name: str) -> str:
+    return (os.environ.get("RJM_FAST_BACKEND") or name) if name == "auto" else name
+
+
+def pick(name: str, device: torch.device) -> Backend:
+    """Return the backend that `name` means for `device`. One that is named never falls back."""
+    key = (resolve_name(name), device)
+    backend = _picked.get(key)
+    if backend is None:
+        check_name(key[0], "RJM_FAST_BACKEND" if name == "auto" else "backend")
+        backend = _picked[key] = _pick_best(device) if key[0] == "auto" else _pick_named(*key)
+    return backend
+
+
+def _try(name: str, device: torch.device) -> Backend | str:
+    backend = load(name)
+    return backend if isinstance(backend, str) else backend.refusal(device) or backend
+
+
+def _pick_named(name: str, device: torch.device) -> Backend:
+    backend = _try(name, device)
+    if isinstance(backend, str):
+        raise BackendUnavailableError(f"backend {name!r} cannot run on {device}: {backend}")
+    return backend
+
+
+def _pick_best(device: torch.device) -> Backend:
+    reasons = []
+    for name in _PREFERRED.get(device.type, ()):
+        backend = _try(name, device)
+        if isinstance(backend, Backend):
+            return backend
+        reasons.append(f"{name}: {backend}")
+    if reasons:
+        warnings.warn(
+            f"rjm_fast is using its slower PyTorch fallback on {device} ({'; '.join(reasons)}). "
+            "Pass backend='torch' to silence this.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return _pick_named("torch", device)

@@ -1,0 +1,164 @@
+"""The kernels' algorithm in plain PyTorch, for any device.
+
+Rows go through in chunks, which bounds the temporaries. Nothing is read on the host.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from . import row_math
+from .interface import Backend, Launch, Options, Problem, RowSums, Stage, real_dtype
+
+# On a CPU, temporaries that fit the cache; elsewhere, few launches.
+_CPU_CHUNK_ELEMENTS = 1 << 20
+_DEVICE_CHUNK_ELEMENTS = 1 << 25
+
+
+class FallbackBackend(Backend):
+    name = "torch"
+
+    def describe(self) -> str:
+        return "plain PyTorch, any device"
+
+    def run(self, launch: Launch) -> None:
+        if launch.stage is not Stage.BACKWARD:
+            _forward(launch)
+        if launch.grad is not None:
+            _backward(launch, launch.grad)
+
+
+def _cube(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dim() == 3 else tensor.unsqueeze(2)
+
+
+def _by_row(values: Tensor, logits: Tensor) -> Tensor:
+    """View one value a row as (outer, 1, inner)."""
+    return values.view(logits.shape[0], 1, -1)
+
+
+def _chunks(problem: Problem) -> Iterator[tuple[slice, Problem]]:
+    logits, target = _cube(problem.logits), problem.target
+    target = _cube(target) if target.is_floating_point() else _by_row(target, logits)
+    budget = _CPU_CHUNK_ELEMENTS if logits.is_cpu else _DEVICE_CHUNK_ELEMENTS
+    size = max(1, budget // (logits.shape[1] * logits.shape[2]))
+    for start in range(0, logits.shape[0], size):
+        part = slice(start, start + size)
+        yield part, problem._replace(logits=logits[part], target=target[part])
+
+
+def _levels(logits: Tensor, options: Options) -> Tensor:
+    logits = logits.to(real_dtype(logits.dtype))
+    if not options.softcap:
+        return logits
+    capped = torch.tanh(logits * (options.logit_scale / options.softcap))
+    return capped.masked_fill(logits == -torch.inf, -torch.inf)
+
+
+def _pivot_mask(chunk: Problem, pivot: Tensor) -> Tensor:
+    start, classes = chunk.options.class_start, chunk.logits.shape[1]
+    return torch.arange(start, start + classes, device=pivot.device).view(1, -1, 1) == pivot
+
+
+def _shares(chunk: Problem, is_pivot: Tensor) -> Tensor:
+    """Return each class's weight times its smoothed share of the target."""
+    logits, target, weight, options = chunk
+    given = (target if target.is_floating_point() else is_pivot).to(real_dtype(logits.dtype))
+    spread = options.label_smoothing / (options.class_total or logits.shape[1])
+    shares = given * (1 - options.label_smoothing) + spread
+    return shares if weight is None else shares * weight.view(1, -1, 1)
+
+
+def _sum_rows(chunk: Problem, pivot: Tensor) -> RowSums:
+    def total(terms: Tensor) -> Tensor:
+        return terms.sum(1, keepdim=True)
+
+    options = chunk.options
+    level = _levels(chunk.logits, options)
+    top = level.amax(1, keepdim=True)
+    below = row_math.shift_of(top) - level
+    gap = below * -row_math.level_unit(options)
+    is_pivot = _pivot_mask(chunk, pivot)
+    shares = _shares(chunk, is_pivot)
+    rest = [torch.zeros_like(top)] * 6
+    if chunk.soft:
+        soft = shares.masked_fill(is_pivot, 0.0)
+        scaled = options.q * gap
+        terms = (soft, soft * scaled.exp(), -soft * scaled.expm1(), row_math.product(soft, below))
+        rest[:4] = map(total, terms)
+    if chunk.target.is_floating_point():
+        given = chunk.target.to(level.dtype)
+        rest[4:] = total(given), total(row_math.product(given, below))
+    return RowSums(
+        top,
+        level.masked_fill(~is_pivot, -torch.inf).amax(1, keepdim=True),
+        total(shares.masked_fill(~is_pivot, 0.0)),
+        total(gap.exp().masked_fill(is_pivot, 0.0)),
+        *rest,
+    )
+
+
+def _forward(launch: Launch) -> None:
+    problem = launch.problem
+    logits, target, _, options = problem
+    parts = []
+    for part, chunk in _chunks(problem):
+        pivot = chunk.target
+        if launch.prediction is not None:
+            prediction = chunk.logits.argmax(1, keepdim=True) + options.class_start
+            _by_row(launch.prediction, logits)[part] = prediction
+            pivot = prediction if target.is_floating_point() else pivot
+        parts.append(torch.stack(_sum_rows(chunk, pivot)).flatten(1))
+    sums = torch.cat(parts, 1)
+    if launch.sums is not None:
+        launch.sums.copy_(sums)
+        return
+
+    assert launch.loss is not None and launch.state is not None
+    rows = row_math.finish_rows(RowSums(*sums), problem)
+    if not target.is_floating_point():
+        rows = row_math.settle_rows(rows, target.view(-1), logits.shape[1], options.ignore_index)
+    if options.divisor is None:
+        divisor = row_math.counted_weight(problem)
+    else:
+        divisor = sums.new_zeros(()) + options.divisor
+    loss = row_math.divide(rows.loss.sum(), divisor) if options.reduce else rows.loss
+    launch.loss.view(-1).copy_(loss)
+    launch.state[:-1] = rows.state.view(-1)
+    launch.state[-1] = row_math.inverse_of(divisor)
+    if launch.nll is not None:
+        launch.nll.view(-1).copy_(rows.nll)
+
+
+def _backward(launch: Launch, grad: Tensor) -> None:
+    problem, state = launch.problem, launch.state
+    logits, target, _, options = problem
+    pivots = launch.prediction if target.is_floating_point() else target
+    assert state is not None and pivots is not None
+    inverse = state[-1]
+    planes = state[:-1].view(4 if problem.soft else 3, logits.shape[0], 1, -1)
+    upstream = launch.upstream
+    if isinstance(upstream, Tensor) and upstream.dim():
+        upstream = _by_row(upstream, logits)
+    scales = (inverse * options.logit_scale * upstream).expand(planes.shape[1:])
+
+    for part, chunk in _chunks(problem):
+        shift, coefficient, pivot_gradient = planes[:3, part]
+        gap = (_levels(chunk.logits, options) - shift) * row_math.level_unit(options)
+        is_pivot = _pivot_mask(chunk, _by_row(pivots, logits)[part])
+        values = gap.exp() * coefficient
+        if problem.soft:
+            pull = torch.exp(options.q * gap) * planes[3, part] + options.ce_weight
+            values -= _shares(chunk, is_pivot) * pull
+        values = torch.where(is_pivot, pivot_gradient, values)
+        if options.softcap:
+            ratio = options.logit_scale / options.softcap
+            decay = torch.exp(chunk.logits.to(values.dtype).abs() * (-2 * ratio))
+            values *= 4 * decay / (1 + decay) ** 2
+        silent = inverse == 0
+        if not target.is_floating_point():
+            silent = silent | (chunk.target == options.ignore_index)
+        _cube(grad)[part] = values.mul_(scales[part]).masked_fill_(silent, 0.0)

@@ -1,0 +1,68 @@
+"""Tells when a kernel may touch a tensor's memory. All use of torch's private API is here."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
+
+
+def is_tracing() -> bool:
+    """Whether something records operations, and would miss a direct call to a kernel."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._get_tracing_state() is not None
+        or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+    )
+
+
+def is_transforming() -> bool:
+    """Whether ``torch.func`` or forward-mode AD is active."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether this is a subclass that redefines its operations, tracing's own aside."""
+    kind = type(tensor)
+    return (
+        kind is not Tensor
+        and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+        and kind not in (FakeTensor, FunctionalTensor)
+    )
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """Whether the tensor's values lie at its address. Not for use under tracing."""
+    return (
+        not is_wrapper(tensor)
+        and torch._C._has_storage(tensor)
+        and (tensor.data_ptr() != 0 or tensor.numel() == 0)
+        and not tensor.is_neg()
+    )
+
+
+def overlaps_itself(tensor: Tensor) -> bool:
+    """Whether two elements may share an address. Exotic interleavings count as overlapping."""
+    reach = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1:
+            if stride <= reach:
+                return tensor.numel() > 0
+            reach += stride * (size - 1)
+    return False
+
+
+def has_saving_hooks() -> bool:
+    """Whether saved-tensor hooks are active, as they are under activation checkpointing."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def may_overwrite(logits: Tensor) -> bool:
+    """Whether autograd's version check would catch every later use of overwritten logits."""
+    base = logits if logits._base is None else logits._base
+    return not (logits.is_leaf or base.is_leaf or overlaps_itself(logits) or has_saving_hooks())

@@ -1,0 +1,201 @@
+"""The public functions on logits."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import _reduction
+
+from . import _autograd, _backends, _checks
+
+
+class RJMStats(NamedTuple):
+    """What ``return_stats=True`` adds: one value for each position, without gradient.
+
+    Attributes:
+        nll: Plain ``-log p_target``, without weights or smoothing; 0 where ignored. For
+            probability targets, ``-sum(target * log p)``.
+        prediction: The class with the largest logit, the lowest one on ties.
+    """
+
+    nll: Tensor
+    prediction: Tensor
+
+
+def present(
+    outputs: _autograd.Outputs, positions: tuple[int, ...], reduced: bool, return_stats: bool
+) -> Any:
+    """Give per-row outputs the caller's shape."""
+    loss, nll, prediction = outputs
+    if not reduced and loss.shape != positions:
+        loss = loss.reshape(positions)
+    if not return_stats:
+        return loss
+    assert nll is not None and prediction is not None
+    return loss, RJMStats(nll.reshape(positions), prediction.reshape(positions))
+
+
+def rjm_loss(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    *,
+    q: float | Tensor = 0.5,
+    ce_weight: float | Tensor = 0.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    normalizer: float | Tensor | None = None,
+    return_stats: bool = False,
+    inplace_backward: bool = False,
+    backend: str = "auto",
+) -> Any:
+    """Compute the Reduced Jeffries-Matusita loss: a drop-in for ``F.cross_entropy``.
+
+    With the defaults a row's loss is ``1 - sqrt(softmax(input)[target])``. In general::
+
+        x    = logit_scale * input, then softcap * tanh(x / softcap) if softcap is set
+        p    = softmax(x)
+        y    = (1 - label_smoothing) * (one-hot or given probabilities) + label_smoothing / C
+        h(p) = (1 - p**q) / (2 * q) - ce_weight * log(p)
+        loss = sum(weight * y * h(p)) + z_loss * logsumexp(x)**2
+
+    Args:
+        input: Logits of shape ``(C)``, ``(N, C)`` or ``(N, C, d1, ...)``, with any strides.
+            ``-inf`` masks a class.
+        target: Class indices (int64, int32 or uint8) shaped like ``input`` without ``C``, or
+            probabilities shaped like ``input``.
+        weight: One weight a class, shape ``(C)``.
+        size_average: Deprecated, as in torch; see ``reduction``.
+        ignore_index: A target with this value gives no loss and no gradient, and is not counted.
+        reduce: Deprecated, as in torch; see ``reduction``.
+        reduction: ``"mean"``, ``"sum"`` or ``"none"``. The mean divides by the sum of the counted
+            targets' weights, or by the number of positions for probability targets.
+        label_smoothing: In [0, 1].
+        q: In (0, 1]; a number or a 0-d tensor. Smaller values come closer to cross entropy.
+        ce_weight: How much cross entropy to add; a number or a 0-d tensor.
+        logit_scale: A positive factor on the logits.
+        softcap: A positive bound on the scaled logits.
+        z_loss: The weight of a penalty on the softmax's normaliser.
+        normalizer: Replaces the denominator of ``"mean"``; a number or a tensor on any device.
+        return_stats: Also return :class:`RJMStats`, from the same pass.
+        inplace_backward: Let backward write the gradient over ``input`` where that is safe.
+        backend: ``"auto"``, ``"cpu"``, ``"triton"``, ``"cuda"`` or ``"torch"``.
+
+    Returns:
+        The loss, or ``(loss, stats)``. It is float32, or float64 for float64 logits.
+
+    Raises:
+        IndexError: A target on the CPU is out of range. On a GPU its row is NaN instead.
+
+    Example:
+        >>> logits = torch.tensor([[0.0, 0.0, 0.0, 0.0]], requires_grad=True)
+        >>> round(rjm_loss(logits, torch.tensor([2])).item(), 4)
+        0.5
+    """
+    if size_average is not None or reduce is not None:
+        reduction = _reduction.legacy_get_string(size_average, reduce)
+    _backends.check_name(backend)
+    options = _checks.check_options(
+        ignore_index,
+        reduction,
+        label_smoothing,
+        q,
+        ce_weight,
+        logit_scale,
+        softcap,
+        z_loss,
+        normalizer,
+    )
+    return_stats = bool(return_stats)
+    problem, positions = _checks.check_problem(input, target, weight, options)
+    outputs = _autograd.loss(problem, backend, return_stats, inplace_backward)
+    return present(outputs, positions, options.reduce, return_stats)
+
+
+def rjm_loss_and_grad(
+    input: Tensor,
+    target: Tensor,
+    *,
+    grad_scale: float | Tensor = 1.0,
+    out: Tensor | None = None,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    q: float | Tensor = 0.5,
+    ce_weight: float | Tensor = 0.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    normalizer: float | Tensor | None = None,
+    return_stats: bool = False,
+    backend: str = "auto",
+) -> tuple[Any, Tensor]:
+    """Compute the loss and its gradient in one step, without autograd.
+
+    The other arguments are those of :func:`rjm_loss`.
+
+    Args:
+        input: The logits.
+        target: Class indices or probabilities.
+        grad_scale: A number or 0-d tensor, applied to the gradient before it is rounded.
+        out: Where to write the gradient: ``input`` itself, or a separate tensor like it.
+
+    Returns:
+        ``(loss, grad)``, where ``grad`` is ``grad_scale`` times the gradient of ``loss`` (of its
+        sum for ``reduction="none"``) with respect to ``input``. The first item is what
+        :func:`rjm_loss` returns, so with ``return_stats`` the result is ``((loss, stats), grad)``.
+
+    Example:
+        >>> logits = torch.zeros(1, 4)
+        >>> loss, grad = rjm_loss_and_grad(logits, torch.tensor([2]), out=logits)
+        >>> grad
+        tensor([[ 0.0625,  0.0625, -0.1875,  0.0625]])
+    """
+    _backends.check_name(backend)
+    options = _checks.check_options(
+        ignore_index,
+        reduction,
+        label_smoothing,
+        q,
+        ce_weight,
+        logit_scale,
+        softcap,
+        z_loss,
+        normalizer,
+    )
+    scale = _checks.read_if_free("grad_scale", grad_scale)
+    if not isinstance(scale, Tensor):
+        scale = _checks.check_number("grad_scale", scale)
+    with torch.no_grad():
+        problem, positions = _checks.check_problem(input, target, weight, options)
+        rows_out = None
+        if out is not None:
+            _checks.check_out(out, input, {"target": target, "weight": weight})
+            rows_out = problem.logits if out is input else _checks.as_rows(out)
+        scale = _checks.beside(scale, input)
+        outputs, grad = _autograd.loss_and_grad(
+            problem, backend, bool(return_stats), scale, rows_out
+        )
+        loss = present(outputs, positions, options.reduce, return_stats)
+        return loss, _deliver(grad, rows_out, out, input.shape)
+
+
+def _deliver(
+    grad: Tensor, rows_out: Tensor | None, out: Tensor | None, shape: torch.Size
+) -> Tensor:
+    if out is None:
+        return grad.reshape(shape)
+    if grad is rows_out and grad.data_ptr() == out.data_ptr():
+        # A kernel wrote behind autograd's back.
+        torch.autograd.graph.increment_version(out)
+        return out
+    return out.copy_(grad.reshape(shape))

@@ -1,0 +1,34 @@
+"""Builds the extension modules with ninja. Everything else is in pyproject.toml."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+sys.path.insert(0, str(Path(__file__).resolve().parent))
+
+from buildsys import cpu, toolchain
+
+COMPILER = toolchain.find_compiler()
+BUILDERS = {}
+if reason := toolchain.why_unusable(COMPILER):
+    print(f"warning: rjm_fast will use its PyTorch fallback, as {reason}", file=sys.stderr)
+else:
+    BUILDERS["rjm_fast._cpu_kernels"] = cpu.build
+
+
+class NinjaBuild(build_ext):
+    def build_extension(self, ext: Extension) -> None:
+        module = BUILDERS[ext.name](Path(self.build_temp) / ext.name, COMPILER)
+        destination = Path(self.get_ext_fullpath(ext.name))
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        self.copy_file(str(module), str(destination))
+
+
+setup(
+    ext_modules=[Extension(name, sources=[]) for name in BUILDERS],
+    cmdclass={"build_ext": NinjaBuild},
+)

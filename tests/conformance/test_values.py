@@ -1,0 +1,191 @@
+"""Every kernel against float64, over shapes, layouts, dtypes and options."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rjm_fast._backends import row_math
+from rjm_fast._backends.interface import Options, Problem, RowSums
+
+from ..reference import assert_close, expect
+from ..samples import DTYPES, EDGE_SHAPES, LAYOUTS, MAIN_SHAPES, OPTIONS, make_case
+from ..subjects.subject import assert_same
+
+
+@pytest.mark.parametrize("shape", MAIN_SHAPES, ids=str)
+@pytest.mark.parametrize("name", OPTIONS)
+def test_options(kernel, shape, name):
+    logits, target, options = make_case(shape, torch.float32, OPTIONS[name], kernel.device)
+    kernel.check(logits, target, **options)
+
+
+@pytest.mark.parametrize("shape", MAIN_SHAPES, ids=str)
+@pytest.mark.parametrize("name", ["default", "smoothing", "softcap", "everything_probabilities"])
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+def test_dtypes(kernel, shape, name, dtype):
+    logits, target, options = make_case(shape, dtype, OPTIONS[name], kernel.device)
+    kernel.check(logits, target, upstream=96.0, **options)
+
+
+@pytest.mark.parametrize("shape", EDGE_SHAPES, ids=str)
+@pytest.mark.parametrize("name", ["default", "everything_probabilities"])
+def test_shapes(kernel, shape, name):
+    logits, target, options = make_case(shape, torch.float32, OPTIONS[name], kernel.device)
+    kernel.check(logits, target, **options)
+
+
+@pytest.mark.parametrize("shape", [(21, 9), (4, 203), (3, 70, 11), (2, 6, 4, 9)], ids=str)
+@pytest.mark.parametrize("layout", list(LAYOUTS)[1:])
+def test_layouts(kernel, shape, layout):
+    logits, target, _ = make_case(shape, torch.bfloat16, device=kernel.device)
+    kernel.check(LAYOUTS[layout](logits), target)
+    logits, target, _ = make_case(shape, torch.float32, OPTIONS["probabilities"], kernel.device)
+    kernel.check(LAYOUTS[layout](logits), target)
+    kernel.check(logits, LAYOUTS[layout](target))
+
+
+@pytest.mark.parametrize("shape", MAIN_SHAPES, ids=str)
+def test_probabilities_in_16_bits(kernel, shape):
+    logits, target, _ = make_case(shape, torch.bfloat16, OPTIONS["probabilities"], kernel.device)
+    kernel.check(logits, target.bfloat16())
+    kernel.check(logits.half(), target.half(), upstream=512.0)
+
+
+@pytest.mark.parametrize("shape", MAIN_SHAPES, ids=str)
+def test_expanded_inputs(kernel, shape):
+    logits, target, _ = make_case(shape, options=OPTIONS["probabilities"], device=kernel.device)
+    kernel.check(logits[:1].expand(shape), target[:1].expand(shape))
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.uint8], ids=str)
+def test_narrow_and_stepped_targets(kernel, dtype):
+    # 156 is -100 in eight bits, and must not be taken for ignore_index.
+    target = torch.tensor([156, 9, 0, 9, 255, 9], dtype=dtype, device=kernel.device)[::2]
+    kernel.check(torch.randn(3, 256, device=kernel.device), target)
+
+
+@pytest.mark.parametrize("shape", MAIN_SHAPES, ids=str)
+def test_options_as_tensors(kernel, shape):
+    logits, target, _ = make_case(shape, device=kernel.device)
+    numbers = {"q": 0.25, "ce_weight": 0.125, "normalizer": 11}
+    for device in {"cpu", kernel.device}:
+        tensors = {name: torch.tensor(value, device=device) for name, value in numbers.items()}
+        kernel.check(logits, target, label_smoothing=0.1, **tensors)
+
+
+@pytest.mark.parametrize("shape", MAIN_SHAPES, ids=str)
+def test_kernels_read_options_from_tensors(kernel, shape):
+    # The public functions turn CPU tensors into numbers, so this goes to the backend itself.
+    logits, target, _ = make_case((*shape[:2], math.prod(shape[2:])), device=kernel.device)
+    q, ce_weight, divisor, upstream = torch.tensor([0.25, 0.125, 11, 3], device=kernel.device)
+    options = Options(-100, 0.1, q, ce_weight, 1.0, 0.0, 0.0, True, divisor)
+    grad = torch.empty_like(logits)
+    result = kernel.backend.step(Problem(logits, target, None, options), grad, upstream)
+    expected = expect(logits, target, 3, label_smoothing=0.1, q=q, ce_weight=0.125, normalizer=11)
+    assert_close(result.loss, expected.loss)
+    assert_close(grad, expected.grad)
+
+
+@pytest.mark.parametrize("shape", [*MAIN_SHAPES, (2, 40001)], ids=str)
+@pytest.mark.parametrize("name", ["default", "everything", "probabilities"])
+def test_every_route_gives_the_same_bits(kernel, shape, name):
+    logits, target, options = make_case(shape, torch.float32, OPTIONS[name], kernel.device)
+    loss, grad = kernel.step(logits, target, **options)
+    leaf = logits.clone().requires_grad_()
+    through_autograd = kernel.loss(leaf, target, **options)
+    assert_same(through_autograd.detach(), loss)
+    for _ in range(2):  # the single step's gradient, then one from the saved statistics
+        assert_same(torch.autograd.grad(through_autograd, leaf, retain_graph=True)[0], grad)
+    assert_same(kernel.loss(logits, target, **options), loss)
+
+
+@pytest.mark.parametrize("shape", [*MAIN_SHAPES, (2, 40001)], ids=str)
+@pytest.mark.parametrize("name", ["default", "everything"])
+@pytest.mark.parametrize("layout", ["contiguous", "cropped"])
+def test_step_in_place(kernel, shape, name, layout):
+    logits, target, options = make_case(shape, torch.float32, OPTIONS[name], kernel.device)
+    expected = expect(logits, target, -2.5, **options)
+    logits = LAYOUTS[layout](logits)
+    loss, grad = kernel.step(logits, target, grad_scale=-2.5, out=logits, **options)
+    assert grad is logits
+    assert_close(loss, expected.loss)
+    assert_close(grad, expected.grad)
+    if layout == "cropped":
+        assert logits._base.isnan().sum() == logits._base.numel() - logits.numel()
+
+
+@pytest.mark.parametrize("shape", [(19, 11), (4, 900), (2, 23, 9)], ids=str)
+@pytest.mark.parametrize("name", ["default", "everything", "everything_probabilities"])
+def test_sums_of_a_slice(kernel, shape, name):
+    """A slice's sums, with the classes around it masked, must finish to the whole row's loss."""
+    whole, target, options = make_case(shape, torch.float32, OPTIONS[name], kernel.device)
+    classes, part = shape[1], slice(3, shape[1] - 2)
+    weight = options.get("weight", torch.ones(classes, device=kernel.device))
+    inside = torch.zeros(classes, dtype=torch.bool, device=kernel.device)
+    inside[part] = True
+    whole[:, ~inside] = -torch.inf
+    options = {**options, "weight": weight * inside, "reduction": "none"}
+    expected = expect(whole, target, **options)
+
+    numbers = [options.get(key, default) for key, default in _SLICE_DEFAULTS.items()]
+    local = Problem(
+        whole[:, part],
+        target[:, part] if target.is_floating_point() else target,
+        weight[part].clone(),
+        Options(-100, *numbers, False, 1.0, class_start=3, class_total=classes),
+    )
+    sums, prediction = kernel.backend.sums(local)
+    rows = row_math.finish_rows(RowSums(*sums), local)
+    if not target.is_floating_point():
+        rows = row_math.settle_rows(rows, target.view(-1), classes, -100)
+    assert torch.equal(prediction.cpu(), expected.prediction)
+    assert_close(rows.loss.view(expected.loss.shape), expected.loss)
+
+    state = torch.cat([rows.state.view(-1), sums.new_ones(1)])
+    grad = torch.full_like(local.logits, torch.nan)
+    kernel.backend.backward(local, state, prediction, grad, 1.0)
+    assert_close(grad, expected.grad[:, part])
+
+
+_SLICE_DEFAULTS = {
+    "label_smoothing": 0.0,
+    "q": 0.5,
+    "ce_weight": 0.0,
+    "logit_scale": 1.0,
+    "softcap": 0.0,
+    "z_loss": 0.0,
+}
+
+_drawn_options = st.fixed_dictionaries(
+    {},
+    optional={
+        "weight": st.just(True),
+        "probabilities": st.just(True),
+        "reduction": st.sampled_from(["sum", "none"]),
+        "label_smoothing": st.sampled_from([0.01, 0.3, 1.0]),
+        "q": st.sampled_from([0.01, 0.1, 0.7, 1.0]),
+        "ce_weight": st.sampled_from([0.05, 2.0]),
+        "logit_scale": st.sampled_from([0.1, 3.0]),
+        "softcap": st.sampled_from([2.0, 50.0]),
+        "z_loss": st.sampled_from([1e-4, 0.1]),
+    },
+)
+
+
+@given(
+    rows=st.integers(1, 20),
+    classes=st.integers(3, 40) | st.integers(41, 700),
+    rest=st.lists(st.integers(1, 5), max_size=2),
+    dtype=st.sampled_from(DTYPES),
+    layout=st.sampled_from(list(LAYOUTS)),
+    options=_drawn_options,
+    upstream=st.sampled_from([1.0, -48.0]),
+    seed=st.integers(0, 2**16),
+)
+def test_any_combination(kernel, rows, classes, rest, dtype, layout, options, upstream, seed):
+    shape = (rows, classes, *rest)
+    logits, target, options = make_case(shape, dtype, options, kernel.device, seed)
+    kernel.check(LAYOUTS[layout](logits), target, upstream, **options)

@@ -1,0 +1,65 @@
+import os
+from pathlib import Path
+
+import hypothesis
+import pytest
+import torch
+
+from .subjects import SUBJECTS
+from .subjects.subject import Driver
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # the workers already fill the cores
+
+
+def pytest_addoption(parser):
+    parser.addoption("--huge", action="store_true", help="also test more than 2**31 elements")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")
+    elif item.get_closest_marker("huge") and not item.config.getoption("--huge"):
+        pytest.skip("needs 7 GiB of memory: pass --huge")
+
+
+@pytest.fixture(autouse=True)
+def _same_start(monkeypatch):
+    monkeypatch.delenv("RJM_FAST_BACKEND", raising=False)
+    torch.manual_seed(0)
+
+
+def _drive(request, monkeypatch):
+    driver = Driver(request.param, monkeypatch)
+    yield driver
+    assert driver.launches, f"nothing ran on {request.param.label}"
+
+
+@pytest.fixture(params=[subject.param() for subject in SUBJECTS])
+def kernel(request, monkeypatch):
+    """Each backend and each variant of one. The test fails unless it ran."""
+    yield from _drive(request, monkeypatch)
+
+
+@pytest.fixture(params=[subject.param() for subject in SUBJECTS if subject.public])
+def backend(request, monkeypatch):
+    """Each backend that users can name. The test fails unless it ran."""
+    yield from _drive(request, monkeypatch)
+
+
+@pytest.fixture
+def data_dir():
+    if not os.environ.get("RJM_DATA_DIR"):
+        pytest.skip("needs real data: set RJM_DATA_DIR")
+    return Path(os.environ["RJM_DATA_DIR"])

@@ -1,0 +1,120 @@
+"""A backend whose kernels run in a child process, which may be sanitized or emulated.
+
+The child (see serve.h) gets an exact copy of the bytes that each tensor spans, so a sanitizer
+sees any access outside them.
+"""
+
+import atexit
+import ctypes
+import fcntl
+import os
+import struct
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from buildsys.ninja import Plan
+from rjm_fast._backends import record
+from rjm_fast._backends.interface import Backend, Stage, target_range_error
+
+HERE = Path(__file__).resolve().parent
+BUILD = HERE.parent.parent / "build" / "tests"
+SANITIZE = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+
+
+class ServerDiedError(RuntimeError):
+    """Carries what the child printed, such as a sanitizer's report."""
+
+
+def missing(reason):
+    """Skip for want of a tool, except in CI, which installs them all."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def build(label, describe):
+    """Run the plan that `describe` fills in, one test worker at a time; return its program."""
+    BUILD.mkdir(parents=True, exist_ok=True)
+    with open(BUILD / f"{label}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        plan = Plan(BUILD / label)
+        program = describe(plan)
+        plan.run()
+    return str(program)
+
+
+def _span(tensor):
+    last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), (last + 1) * tensor.element_size()
+
+
+class RemoteBackend(Backend):
+    takes_unchecked_targets = True
+
+    def __init__(self, name, command):
+        self.name, self.command, self.process = name, command, None
+        atexit.register(self.close)
+
+    def describe(self):
+        return " ".join(self.command)
+
+    def close(self):
+        if self.process is not None:
+            self.process.kill()
+            self.process.communicate()
+            self.errors.close()
+            self.process = None
+
+    def run(self, launch):
+        failed, bad_target = self.exchange(launch)[:2]
+        if failed:
+            logits, _, _, options = launch.problem
+            classes = options.class_total or logits.shape[1]
+            raise target_range_error(bad_target, classes, options.ignore_index)
+
+    def exchange(self, launch, workspace=None, extra=()):
+        """Have the child serve a launch; return the integers that its handler gave."""
+        tensors, numbers = record.fields(launch, workspace)
+        outputs = [launch.grad, workspace]
+        if launch.stage is not Stage.BACKWARD:
+            outputs += [launch.loss, launch.state, launch.nll, launch.prediction, launch.sums]
+        writable = {_span(x) for x in outputs if x is not None}
+        spans = list(dict.fromkeys(_span(x) for x in tensors if x is not None))
+        slots = [0 if x is None else spans.index(_span(x)) + 1 for x in tensors]
+
+        try:
+            self._send(record.RECORD.pack(*slots, *numbers))
+            self._send(struct.pack(f"={len(extra) + 2}q", len(extra), *extra, len(spans)))
+            for address, size in spans:
+                self._send(struct.pack("=2q", size, address % 64), ctypes.string_at(address, size))
+            self.process.stdin.flush()
+            (count,) = struct.unpack("=q", self._receive(8))
+            reply = struct.unpack(f"={count}q", self._receive(8 * count))
+            returned = [self._receive(size) for _, size in spans]
+        except (BrokenPipeError, EOFError):
+            self.process.wait()
+            self.errors.seek(0)
+            report = self.errors.read().decode(errors="replace")
+            self.close()
+            raise ServerDiedError(report) from None
+        for span, data in zip(spans, returned, strict=True):
+            assert span in writable or data == ctypes.string_at(*span), "an input was changed"
+        for span, data in zip(spans, returned, strict=True):
+            if span in writable:
+                ctypes.memmove(span[0], data, span[1])
+        return reply
+
+    def _send(self, *chunks):
+        if self.process is None:
+            self.errors = tempfile.TemporaryFile()  # noqa: SIM115
+            self.process = subprocess.Popen(
+                self.command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self.errors
+            )
+        self.process.stdin.writelines(chunks)
+
+    def _receive(self, size):
+        data = self.process.stdout.read(size)
+        if len(data) < size:
+            raise EOFError
+        return data
