@@ -1,0 +1,116 @@
+"""The CUDA C++ kernels of ``csrc/cuda``, on the tensors' device and its current stream."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+
+from . import record
+from .interface import Backend, Launch
+from .native import BackendUnavailableError, import_extension
+
+
+class Settings(NamedTuple):
+    """The launch settings, in the order of ``Tuning`` in ``csrc/cuda/plan.h``.
+
+    The device's limits bound them. They were chosen by reasoning, and have not been timed.
+    """
+
+    block_threads: int = 256  # of a block that takes several rows
+    most_row_threads: int = 1024  # of a block that takes one
+    packs_per_thread: int = 14  # a wide row gets a thread for at most this many 16-byte packs
+    held_bytes: int = 1 << 20  # the most logits that a block keeps in shared memory
+    few_classes: int = 128  # rows up to this width go in tiles
+    tile_bytes: int = 40 << 10  # the size that a tile aims for
+    blocks_per_multiprocessor: int = 16  # a larger batch makes each block loop
+    split_below_percent: int = 50  # split rows that would occupy fewer multiprocessors than this
+    shortest_slice: int = 8192  # logits that a block gets at least, if rows are split for that
+    longest_run: int = 128  # split rows also if a thread would add up more packs than this
+
+
+CANDIDATES: dict[str, Settings] = {
+    "default": Settings(),
+    "more_threads": Settings(packs_per_thread=7),
+    "fewer_threads": Settings(packs_per_thread=28, block_threads=128),
+    "two_blocks": Settings(most_row_threads=512, held_bytes=110 << 10, longest_run=256),
+    "nothing_held": Settings(held_bytes=0),
+    "small_tiles": Settings(few_classes=48, tile_bytes=16 << 10, block_threads=128),
+    "large_tiles": Settings(few_classes=256, tile_bytes=72 << 10, block_threads=512),
+    "small_grid": Settings(blocks_per_multiprocessor=4),
+    "large_grid": Settings(blocks_per_multiprocessor=128),
+    "eager_split": Settings(split_below_percent=200, shortest_slice=4096),
+}
+
+
+def _version(number: int) -> str:
+    return f"{number // 1000}.{number % 1000 // 10}"
+
+
+class CudaBackend(Backend):
+    name = "cuda"
+
+    def __init__(self, settings: Settings = CANDIDATES["default"]) -> None:
+        self._kernels = import_extension(
+            "_cuda_kernels",
+            "the CUDA kernels were not built; reinstall rjm_fast with RJM_FAST_CUDA=1 and nvcc "
+            "present",
+        )
+        self._kernels.check_settings(settings)
+        if reason := self._why_off():
+            raise BackendUnavailableError(reason)
+        self.settings = settings
+        self._devices: dict[int, Any] = {}
+
+    def _why_off(self) -> str | None:
+        driver, runtime = self._kernels.driver_version(), self._kernels.runtime_version
+        if torch.version.hip:
+            return "this torch is built for ROCm, and these kernels are for NVIDIA GPUs"
+        if not driver:
+            return "there is no NVIDIA driver"
+        # A driver runs the machine code of any runtime with its major version.
+        if driver // 1000 < runtime // 1000:
+            return (
+                f"the NVIDIA driver supports CUDA {_version(driver)}, and these kernels were built "
+                f"with CUDA {_version(runtime)}; update the driver or rebuild with an older nvcc"
+            )
+        if not torch.version.cuda:
+            return f"torch {torch.__version__} is built without CUDA"
+        if not torch.cuda.is_available():
+            return "torch finds no GPU"
+        return None
+
+    def describe(self) -> str:
+        runtime = _version(self._kernels.runtime_version)
+        return f"CUDA C++ kernels, CUDA {runtime}, built for {self._kernels.architectures}"
+
+    def refusal(self, device: torch.device) -> str | None:
+        if device.type != "cuda":
+            return "it takes CUDA tensors"
+        index = torch.cuda.current_device() if device.index is None else device.index
+        try:
+            with torch.cuda.device(index):
+                self._open(index)
+        except self._kernels.CudaError as error:
+            major, minor = torch.cuda.get_device_capability(index)
+            return (
+                f"its kernels, built for {self._kernels.architectures}, do not load on a GPU of "
+                f"compute capability {major}.{minor} ({error}); rebuild rjm_fast with "
+                f"TORCH_CUDA_ARCH_LIST={major}.{minor}"
+            )
+        return None
+
+    def _open(self, index: int) -> Any:
+        if index not in self._devices:
+            self._devices[index] = self._kernels.Device(index, self.settings)
+        return self._devices[index]
+
+    def run(self, launch: Launch) -> None:
+        logits = launch.problem.logits
+        index, call = logits.get_device(), record.pack(launch)
+        # The module makes the device current; torch's guard puts the caller's back.
+        with torch.cuda.device(index):
+            device = self._open(index)
+            # Torch's allocator reuses it in stream order, and knows about graph capture.
+            workspace = logits.new_empty(device.workspace_bytes(call), dtype=torch.uint8)
+            device.run(call, workspace.data_ptr(), torch.cuda.current_stream(index).cuda_stream)
