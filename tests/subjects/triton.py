@@ -1,1 +1,30 @@
-SUBJECTS = []
+"""The Triton kernels: on a GPU if there is one, and otherwise in the interpreter."""
+
+import functools
+import importlib.util
+import os
+
+import pytest
+import torch
+
+from rjm_fast._backends.triton import TritonBackend
+from rjm_fast._backends.triton.settings import Settings
+
+from .subject import Subject
+
+INSTALLED = importlib.util.find_spec("triton") is not None
+# Triton reads this once, when it is imported, so a process can only do one or the other.
+INTERPRETED = INSTALLED and not torch.cuda.is_available()
+if INTERPRETED:
+    os.environ["TRITON_INTERPRET"] = "1"
+    from ..triton_backend import interpreter
+
+    interpreter.prepare()
+
+needs_triton = pytest.mark.skipif(not INSTALLED, reason="needs Triton")
+needs_interpreter = pytest.mark.skipif(not INTERPRETED, reason="needs Triton and no GPU")
+
+SUBJECTS = [
+    Subject("triton-interpreted", name="triton", public=True, marks=(needs_interpreter,)),
+    Subject("triton", device="cuda", public=True, marks=(pytest.mark.gpu, needs_triton)),
+]

@@ -1,0 +1,39 @@
+"""Rows that fit in registers.
+
+A program owns one row, or many short ones. It reads each logit once and keeps it until it has
+written the gradient, which is the least traffic that there can be. Forward is the same compiled
+kernel with no gradient to write, and so gives the same bits.
+"""
+
+import triton
+import triton.language as tl
+
+from ..arguments import Job
+from .results import conclude
+from .row_math import make_constants, present
+from .summary import absorb, empty_summary
+from .targets import read_pivot, targets_of
+from .tiles import locate, read_block, read_edges, write_gradient
+
+
+@triton.jit
+def rjm_held(job: Job, form: tl.constexpr) -> None:
+    inputs, numbers, outputs, _ = job
+    tile = tl.program_id(0)
+    c = make_constants(numbers)
+    rows = locate(tile, inputs, form)
+    targets = targets_of(rows, inputs, form)
+    # Ignored rows are read too: waiting for the target first would delay every other row.
+    body = read_block(0, rows.exists, rows, inputs, numbers, True, form)
+    pivot_logit = read_pivot(targets, rows, inputs, form)
+    summary = empty_summary(1, form.rows, c)
+    if form.peeled:
+        edges = read_edges(rows.exists, rows, inputs, numbers, form)
+        summary = absorb(summary, edges, targets.pivot, c, True, form)
+    # The body comes last, so that its exponentials are those that the gradient needs.
+    summary = absorb(summary, body, targets.pivot, c, not form.peeled, form)
+    row = conclude(summary, pivot_logit, targets, rows, tile, True, job, c, form)
+    if present(outputs.grad.base):
+        write_gradient(body, row, rows, outputs.grad, c, True, form)
+        if form.peeled:
+            write_gradient(edges, row, rows, outputs.grad, c, False, form)

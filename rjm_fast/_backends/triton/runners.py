@@ -1,0 +1,92 @@
+"""The two ways to run a kernel: compiled on a GPU, or in Triton's interpreter.
+
+Both take the types that `arguments.job_types` declares, and the same numbers and addresses.
+"""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable
+from typing import Any
+
+import numpy
+import torch
+import triton
+import triton.language as tl
+
+from . import arguments
+from .arguments import Form, Job
+from .kernels import KERNELS
+from .plan import Limits
+
+Launcher = Callable[[int, Job], None]  # takes the number of programs
+
+
+def compile_kernel(name: str, form: Form, target: Any) -> Any:
+    """Compile for a `GPUTarget`, which need not be present."""
+    aligned = [["tt.divisibility", arguments.VECTOR_BYTES]]
+    source = triton.compiler.ASTSource(
+        KERNELS[name],
+        {"job": arguments.job_types(form), "form": "constexpr"},
+        {"form": form},
+        {(0, *path): aligned for path in arguments.ALIGNED_PATHS},
+    )
+    # Contraction left to the compiler could give the single step and backward different bits.
+    options = {"num_warps": form.warps, "num_stages": 1, "enable_fp_fusion": False}
+    return triton.compile(source, target=target, options=options)
+
+
+class Runner(abc.ABC):
+    limits: Limits
+
+    @abc.abstractmethod
+    def launcher(self, name: str, form: Form) -> Launcher: ...
+
+
+class GpuRunner(Runner):
+    """Loads kernels on one GPU, which must be current whenever it or its launchers are called."""
+
+    def __init__(self, index: int) -> None:
+        self._index = index
+        self._driver = triton.runtime.driver.active
+        self._target = self._driver.get_current_target()
+        processors = torch.cuda.get_device_properties(index).multi_processor_count
+        self.limits = Limits(self._target.warp_size, processors)
+
+    def launcher(self, name: str, form: Form) -> Launcher:
+        kernel = compile_kernel(name, form, self._target)
+        kernel[1, 1, 1]  # builds Triton's C launcher and loads the code now, not in mid-call
+        index, current_stream = self._index, self._driver.get_current_stream
+
+        def launch(programs: int, job: Job) -> None:
+            kernel[programs, 1, 1](job, form, stream=current_stream(index))
+
+        return launch
+
+
+class InterpreterRunner(Runner):
+    limits = Limits(warp_size=32, processors=2)
+
+    def launcher(self, name: str, form: Form) -> Launcher:
+        types = arguments.job_types(form)
+
+        def launch(programs: int, job: Job) -> None:
+            # Infinities and NaNs are part of the arithmetic here.
+            with numpy.errstate(all="ignore"):
+                KERNELS[name][(programs,)](_typed(job, types), form)
+
+        return launch
+
+
+_NUMPY_TYPES = {"i32": "int32", "i64": "int64", "fp32": "float32", "fp64": "float64"}
+
+
+def _typed(value: Any, name: Any) -> Any:
+    """Left to itself the interpreter would narrow integers, and round floats to float32."""
+    from triton.runtime.interpreter import TensorHandle
+
+    if not isinstance(name, str):
+        return type(name)(*map(_typed, value, name))
+    kind = tl.str_to_ty(name, None)
+    data = numpy.array([value], "uint64" if name.startswith("*") else _NUMPY_TYPES[name])
+    return tl.tensor(TensorHandle(data, kind), kind)

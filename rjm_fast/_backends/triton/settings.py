@@ -1,0 +1,44 @@
+"""The table of launch settings. `plan` bounds each by the device's limits.
+
+The values come from register counts and have not been timed.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """Powers of two. Options that need more registers a logit divide the counts of logits."""
+
+    held_classes: int = 32768  # the longest row that stays in registers
+    held_per_thread: int = 32  # logits a thread holds, until the program runs out of warps
+    held_warps: int = 16  # at most, for one row
+    group_warps: int = 4  # for a program that takes many rows
+    across_classes: int = 256  # the longest row that stays in registers when its classes lie apart
+    stream_per_thread: int = 32  # logits a thread loads in one step of a longer row
+    stream_warps: int = 16
+    programs_per_processor: int = 2  # with fewer than this, longer rows are split
+
+    def __post_init__(self) -> None:
+        for name, value in dataclasses.asdict(self).items():
+            limit = 64 if name.endswith("_per_thread") else 32768
+            if type(value) is not int or not 0 < value <= limit or value & (value - 1):
+                raise ValueError(f"{name} must be a power of two up to {limit}, got {value!r}")
+
+
+DEFAULT = Settings()
+
+# Alternatives worth timing on a new GPU.
+CANDIDATES = {
+    "hold_16k": Settings(held_classes=16384),
+    "hold_8k": Settings(held_classes=8192, across_classes=64),
+    "hold_64_a_thread": Settings(held_per_thread=64),
+    "hold_16_a_thread": Settings(held_per_thread=16, held_warps=32),
+    "group_8_warps": Settings(group_warps=8),
+    "stream_8_warps": Settings(stream_warps=8, programs_per_processor=4),
+    "stream_32_warps": Settings(stream_warps=32, stream_per_thread=16, programs_per_processor=1),
+    "stream_16_a_thread": Settings(stream_per_thread=16),
+    "split_sooner": Settings(programs_per_processor=8),
+}

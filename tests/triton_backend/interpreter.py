@@ -1,0 +1,64 @@
+"""Brings Triton's interpreter closer to a GPU, and speeds it up, for the tests only."""
+
+import dataclasses
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+builder = interpreter.interpreter_builder
+Builder, Handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
+
+
+def _round_bfloat16_to_nearest():
+    """The interpreter truncates."""
+    cast = Builder.cast_impl
+
+    def cast_impl(self, source, kind):
+        kinds = (source.dtype.scalar, kind.scalar)
+        if kinds == (tl.float32, tl.bfloat16):
+            rounded = torch.tensor(source.data).bfloat16().view(torch.uint16)
+            return Handle(rounded.numpy(), tl.bfloat16)
+        if kinds == (tl.bfloat16, tl.float32):
+            return Handle((source.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+        return cast(self, source, kind)
+
+    Builder.cast_impl = cast_impl
+
+
+def _roughened(result, operand, exact):
+    """Move float32 results by up to 2 units in the last place, the same way for the same input."""
+    if result.data.dtype != np.float32:
+        return result
+    values = np.where(np.abs(result.data) < np.finfo(np.float32).tiny, np.float32(0), result.data)
+    error = ((operand.view(np.uint32) * np.uint32(2654435761) >> 16) % 5).astype(np.int32) - 2
+    error = np.where(exact | (values == 0) | ~np.isfinite(values), np.int32(0), error)
+    return Handle((values.view(np.int32) + error).view(np.float32), result.dtype)
+
+
+def _approximate_as_nvidia_does():
+    """`ex2.approx.ftz.f32` and `div.full.f32` are both documented to 2 units in the last place."""
+    exp2, divide = Builder.create_exp2, Builder.create_fdiv
+    Builder.create_exp2 = lambda self, x: _roughened(exp2(self, x), x.data, x.data == 0)
+    Builder.create_fdiv = lambda self, x, y: _roughened(divide(self, x, y), y.data, y.data == 1)
+
+
+def _patch_the_language_once_a_launch():
+    """The interpreter does it again for every helper that is called, which is most of its time."""
+    patch = interpreter._patch_lang
+
+    def patch_both(fn):
+        # Triton's own helpers, such as `tl.sum`, go through `tl.core`.
+        return patch(type("Kernel", (), {"__globals__": {"tl": tl, "core": tl.core}}))
+
+    interpreter._patch_lang = patch_both
+    interpreter.InterpretedFunction.__call__ = lambda self, *a, **k: self.rewrite()(*a, **k)
+
+
+def prepare():
+    _round_bfloat16_to_nearest()
+    _approximate_as_nvidia_does()
+    _patch_the_language_once_a_launch()
+    # It works out a check for each integer operation, and then only applies it when debugging.
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
