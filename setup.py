@@ -10,7 +10,7 @@ from setuptools.command.build_ext import build_ext
 
 sys.path.insert(0, str(Path(__file__).resolve().parent))
 
-from buildsys import cpu, toolchain
+from buildsys import cpu, cuda, toolchain
 
 COMPILER = toolchain.find_compiler()
 BUILDERS = {}
@@ -18,9 +18,17 @@ if reason := toolchain.why_unusable(COMPILER):
     print(f"warning: rjm_fast will use its PyTorch fallback, as {reason}", file=sys.stderr)
 else:
     BUILDERS["rjm_fast._cpu_kernels"] = cpu.build
+if cuda.is_wanted(COMPILER):
+    BUILDERS["rjm_fast._cuda_kernels"] = cuda.build
 
 
 class NinjaBuild(build_ext):
+    def run(self) -> None:
+        # A module from an earlier build with other options would end up in the wheel.
+        for module in Path(self.build_lib, "rjm_fast").glob("*_kernels.*so"):
+            module.unlink()
+        super().run()
+
     def build_extension(self, ext: Extension) -> None:
         module = BUILDERS[ext.name](Path(self.build_temp) / ext.name, COMPILER)
         destination = Path(self.get_ext_fullpath(ext.name))

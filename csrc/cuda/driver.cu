@@ -1,0 +1,48 @@
+#include <string>
+
+#include "driver.h"
+#include "kernels.h"
+
+namespace rjm {
+
+void check(cudaError_t status, const char* what) {
+  if (status == cudaSuccess) return;
+  throw CudaError(std::string(what) + " failed: " + cudaGetErrorString(status));
+}
+
+int driver_version() {
+  int version = 0;
+  return cudaDriverGetVersion(&version) == cudaSuccess ? version : 0;
+}
+
+int runtime_version() { return CUDART_VERSION; }
+
+Device::Device(int index, const TuningValues& tuning)
+    : index_(index), tuning_(checked_tuning(tuning)) {
+  const auto limit = [&](cudaDeviceAttr attribute) {
+    int value = 0;
+    check(cudaDeviceGetAttribute(&value, attribute, index), "reading the device's limits");
+    return value;
+  };
+  limits_ = {limit(cudaDevAttrMultiProcessorCount), limit(cudaDevAttrMaxThreadsPerBlock),
+             limit(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
+  check(cudaSetDevice(index_), "selecting the device");
+  Kernels<DType::kFloat32>::probe();
+}
+
+Plan Device::plan(const Call& call) const {
+  return make_plan(with_inner_rows(call), tuning_, limits_);
+}
+
+void Device::run(const Call& call, uintptr_t stream) const {
+  // In the order of DType.
+  constexpr std::array kLaunchers = {
+      Kernels<DType::kFloat32>::launch, Kernels<DType::kFloat64>::launch,
+      Kernels<DType::kFloat16>::launch, Kernels<DType::kBFloat16>::launch};
+  // Even if it seems current: autograd's threads may not have bound its context yet.
+  check(cudaSetDevice(index_), "selecting the device");
+  kLaunchers.at(static_cast<size_t>(call.dtype))(with_inner_rows(call), plan(call), limits_,
+                                                 reinterpret_cast<cudaStream_t>(stream));
+}
+
+}  // namespace rjm

@@ -1,0 +1,30 @@
+// The extension module rjm_fast._cuda_kernels. Importing it does not touch the driver.
+#include <pybind11/stl.h>
+
+#include "../common/binding.h"
+#include "driver.h"
+
+namespace py = pybind11;
+
+PYBIND11_MODULE(_cuda_kernels, module) {
+  rjm::publish_call_layout(module);
+  py::register_local_exception<rjm::CudaError>(module, "CudaError", PyExc_RuntimeError);
+  module.attr("architectures") = RJM_ARCHITECTURES;
+  module.attr("runtime_version") = rjm::runtime_version();
+  module.def("driver_version", rjm::driver_version);
+  module.def("check_settings",
+             [](const rjm::TuningValues& values) { rjm::checked_tuning(values); });
+  py::class_<rjm::Device>(module, "Device", py::module_local())
+      .def(py::init<int, const rjm::TuningValues&>())
+      .def("workspace_bytes",
+           [](const rjm::Device& device, const py::bytes& record) {
+             return device.plan(rjm::unpack_call(record)).workspace_bytes;
+           })
+      .def("run", [](const rjm::Device& device, const py::bytes& record, uintptr_t workspace,
+                     uintptr_t stream) {
+        rjm::Call call = rjm::unpack_call(record);
+        call.workspace = reinterpret_cast<void*>(workspace);
+        const py::gil_scoped_release unlocked;  // a launch waits if the queue is full
+        device.run(call, stream);
+      });
+}

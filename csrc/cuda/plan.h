@@ -1,0 +1,59 @@
+// Decides how a call is laid over the GPU. Whatever sets the order of a sum depends on the logits
+// alone, not on the stage or the gradient, so that every route gives the same bits.
+#pragma once
+
+#include <array>
+#include <cstddef>
+
+#include "../common/call.h"
+
+namespace rjm {
+
+constexpr int kWarp = 32;
+constexpr int kPackBytes = 16;
+constexpr int kTileBatch = 4;             // classes that a thread of a tile takes at a time
+constexpr int kScratchBytesPerWarp = 96;  // shared memory for reductions, ahead of the logits
+constexpr int kPartialReals = 11;         // what a slice of a row leaves in the workspace
+constexpr int kMostTileThreads = 512;
+
+// The other kernels need more than the 64 registers that a thread of a full block can have.
+constexpr int most_wide_threads(bool soft, bool float64) { return soft || float64 ? 512 : 1024; }
+
+// `Settings` in rjm_fast/_backends/cuda.py explains each, and holds the values.
+struct Tuning {
+  int block_threads, most_row_threads, packs_per_thread, held_bytes, few_classes, tile_bytes;
+  int blocks_per_multiprocessor, split_below_percent, shortest_slice, longest_run;
+};
+
+using TuningValues = std::array<int, sizeof(Tuning) / sizeof(int)>;
+
+// Throws std::invalid_argument for values that the kernels cannot work with.
+Tuning checked_tuning(const TuningValues& values);
+
+struct Limits {
+  int multiprocessors, block_threads, shared_bytes;
+};
+
+enum class Form : int { kWideRows, kRowTiles };
+
+struct Plan {
+  Form form;
+  int blocks, threads, shared_bytes;
+  int team, rows_per_block;  // a team of adjacent threads, a power of two, owns a row
+  int64_t row_groups;        // of rows_per_block rows each
+  int slices, slice_classes;
+  int held;          // in shared memory: packs of each wide row, or classes of a tile
+  bool class_major;  // in a tile, a class's positions are adjacent, not a row's classes
+  int pitch;         // elements from one such run of a tile to the next
+
+  // The workspace holds doubles for the divisor, doubles for the loss, then the slices' sums.
+  int divisor_parts, loss_parts;
+  size_t workspace_bytes;
+};
+
+// Makes the rows of an (N, C) call its inner dimension, as the plan and the kernels expect.
+Call with_inner_rows(Call call);
+
+Plan make_plan(const Call& call, const Tuning& tuning, const Limits& limits);
+
+}  // namespace rjm

@@ -1,0 +1,148 @@
+// The form for few classes, and for (N, C, H, W), where a class's positions are adjacent. A block
+// owns a tile of consecutive rows, and a team of 1 to 32 threads owns each row of it.
+//
+// The block copies the tile to shared memory in packs, whichever way the memory runs; the teams
+// turn it into the gradient there, and the block copies it back. So a logit is read once. If the
+// classes do not all fit, they go through in chunks, and the gradient reads them again.
+#pragma once
+
+#include "classes.h"
+#include "tile_copy.h"
+
+namespace rjm {
+namespace {
+
+template <class Element, bool IsSoft>
+class RowTiles {
+ public:
+  using T = Element;
+  using Real = RealOf<T>;
+  using Classes = RowClasses<T, IsSoft>;
+  static constexpr bool kSoft = IsSoft;
+  static constexpr int kMostThreads = kMostTileThreads;
+
+  RJM_DEVICE RowTiles(const Job<Real>& job, const Row& row, const Classes& classes)
+      : call_(job.call), plan_(job.plan), team_{job.plan.team}, row_(row), classes_(classes) {
+    const int64_t first = row.number - team_.number(), left = row_count(call_) - first;
+    rows_ = left < plan_.rows_per_block ? static_cast<int>(left) : plan_.rows_per_block;
+    corner_ = position_of(call_, first);
+  }
+
+  RJM_DEVICE void sum(typename Classes::Part& part, Real& top, bool wanted) {
+    RJM_NO_UNROLL
+    for (int begin = row_.begin; begin < row_.end; begin += plan_.held) {
+      fetch(begin);
+      if (!wanted) continue;
+      for_own_classes(
+          [&](auto logits, int c) { classes_.add(part, top, logits, begin_ + c, team_.size); });
+    }
+  }
+
+  RJM_DEVICE void write_gradient(const RowGradient<Real>& factors, bool silent) {
+    RJM_NO_UNROLL
+    for (int begin = row_.begin; begin < row_.end; begin += plan_.held) {
+      if (begin != begin_) fetch(begin);
+      if (row_.exists()) {
+        for_own_classes([&](auto logits, int c) {
+          const auto values = classes_.gradient(factors, logits, begin_ + c, team_.size);
+          RJM_UNROLL
+          for (const Real value : values.at) {
+            store(own(c), narrow<T>(silent ? 0 : value));
+            c += team_.size;
+          }
+        });
+      }
+      flush();
+    }
+  }
+
+ private:
+  RJM_DEVICE int class_pitch() const { return plan_.class_major ? plan_.pitch : 1; }
+
+  // Class c of the chunk, in this thread's row.
+  RJM_DEVICE T* own(int c) const {
+    return tile_ + team_.number() * (plan_.class_major ? 1 : plan_.pitch) + c * class_pitch();
+  }
+
+  template <class Visit>
+  RJM_DEVICE void for_own_classes(Visit visit) const {
+    int c = team_.lane();
+    RJM_NO_UNROLL
+    for (; c + (kTileBatch - 1) * team_.size < width_; c += kTileBatch * team_.size) {
+      Several<Real, kTileBatch> logits;
+      RJM_UNROLL
+      for (int k = 0; k < kTileBatch; ++k) logits.at[k] = widen(load(own(c + k * team_.size)));
+      visit(logits, c);
+    }
+    RJM_NO_UNROLL
+    for (; c < width_; c += team_.size) visit(load_several<1>(own(c), 1), c);
+  }
+
+  // The chunk in a tensor with these strides. With no runs, each thread moves its own classes.
+  RJM_DEVICE Runs runs_in(const Strides& strides) const {
+    const bool evenly_spaced =
+        corner_.inner + rows_ <= call_.inner || strides.outer == call_.inner * strides.inner;
+    const bool adjacent = (plan_.class_major ? strides.inner : strides.classes) == 1;
+    Runs runs = plan_.class_major ? Runs{width_, rows_, strides.classes, plan_.pitch}
+                                  : Runs{rows_, width_, strides.inner, plan_.pitch};
+    if (runs.stride == runs.length && runs.pitch == runs.length) {
+      runs = {1, runs.count * runs.length, 0, 0};
+    }
+    return evenly_spaced && adjacent && runs.length >= kPerPack<T> ? runs : Runs{};
+  }
+
+  RJM_DEVICE int64_t chunk_offset(const Position& position, const Strides& strides) const {
+    return position.offset(strides) + begin_ * strides.classes;
+  }
+
+  RJM_DEVICE void fetch(int begin) {
+    const Strides& strides = call_.logit_strides;
+    const T* const logits = static_cast<const T*>(call_.logits);
+    begin_ = begin;
+    width_ = lesser(plan_.held, row_.end - begin);
+    const T* const corner = logits + chunk_offset(corner_, strides);
+    tile_ = shared_after_scratch<T>() + skew_of(corner);
+
+    __syncthreads();  // everyone is done with the last chunk
+    const Runs runs = runs_in(strides);
+    if (runs.count > 0) {
+      copy_in(tile_, corner, runs);
+    } else if (row_.exists()) {
+      const T* const from = logits + chunk_offset(row_.position, strides);
+      move_each(
+          team_.lane(), width_, team_.size, [&](int c) { return load(from + c * strides.classes); },
+          [&](int c, T logit) { store(own(c), logit); });
+    }
+    __syncthreads();  // the chunk is whole
+  }
+
+  RJM_DEVICE void flush() const {
+    const Strides& strides = call_.grad_strides;
+    T* const grad = static_cast<T*>(call_.grad);
+    __syncthreads();  // the gradient is whole
+    const Runs runs = runs_in(strides);
+    if (runs.count > 0) {
+      copy_out(tile_, grad + chunk_offset(corner_, strides), runs);
+    } else if (row_.exists()) {
+      T* const to = grad + chunk_offset(row_.position, strides);
+      RJM_NO_UNROLL
+      for (int c = team_.lane(); c < width_; c += team_.size) {
+        store(to + c * strides.classes, load(own(c)));
+      }
+    }
+  }
+
+  const Call& call_;
+  const Plan& plan_;
+  const Team team_;
+  const Row& row_;
+  const Classes& classes_;
+  int rows_;
+  Position corner_;  // of the tile's first row
+  // The chunk in shared memory.
+  int begin_ = -1, width_ = 0;
+  T* tile_ = nullptr;
+};
+
+}  // namespace
+}  // namespace rjm

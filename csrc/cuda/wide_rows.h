@@ -1,0 +1,148 @@
+// The form for rows of many classes. A team of 8 to 1024 threads owns a row, or a slice of one, and
+// its lanes run along the classes, a pack each.
+//
+// The sums take one pass, with a running maximum. The single step keeps the packs in shared memory
+// as they go by, so a row that fits there is read once; of a wider one, the rest is read again.
+// The few classes outside a row's whole packs go singly, as do all if they are not adjacent.
+#pragma once
+
+#include "classes.h"
+
+namespace rjm {
+namespace {
+
+template <class Element, bool IsSoft>
+class WideRows {
+ public:
+  using T = Element;
+  using Real = RealOf<T>;
+  using Classes = RowClasses<T, IsSoft>;
+  static constexpr bool kSoft = IsSoft;
+  static constexpr int kMostThreads = most_wide_threads(kSoft, sizeof(T) == 8);
+
+  RJM_DEVICE WideRows(const Job<Real>& job, const Row& row, const Classes& classes)
+      : call_(job.call), plan_(job.plan), team_{job.plan.team}, row_(row), classes_(classes) {}
+
+  RJM_DEVICE void sum(typename Classes::Part& part, Real& top, bool wanted) {
+    if (!wanted) return;
+    const T* const logits = start_in(static_cast<const T*>(call_.logits), call_.logit_strides);
+    const Cut<T> cut = cut_slice(logits, call_.logit_strides);
+    const Pack* const packs = reinterpret_cast<const Pack*>(logits + cut.head);
+    RJM_NO_UNROLL
+    for (int base = team_.lane(); base < cut.packs; base += kInFlight * team_.size) {
+      Pack raw[kInFlight];
+      RJM_UNROLL
+      for (int k = 0; k < kInFlight; ++k) {
+        const int pack = base + k * team_.size;
+        raw[k] = pack < cut.packs ? load(packs + pack) : Pack{};
+      }
+      RJM_UNROLL
+      for (int k = 0; k < kInFlight; ++k) {
+        const int pack = base + k * team_.size;
+        if (pack >= cut.packs) break;
+        if (pack < plan_.held) store(held() + pack, raw[k]);
+        classes_.add(part, top, unpack<T>(raw[k]), row_.begin + cut.start_of(pack), 1);
+      }
+    }
+    for_singles(cut, [&](int c) {
+      const auto logit = load_several<1>(logits + c * call_.logit_strides.classes, 1);
+      classes_.add(part, top, logit, row_.begin + c, 1);
+    });
+  }
+
+  RJM_DEVICE void write_gradient(const RowGradient<Real>& factors, bool silent) {
+    team_.sync();  // a pack is not written by the thread that summed and kept it
+    if (row_.exists()) {
+      T* const grad = start_in(static_cast<T*>(call_.grad), call_.grad_strides);
+      if (silent) {
+        write_zeros(grad);
+      } else {
+        write_values(grad, factors);
+      }
+    }
+    team_.sync();  // before the next row replaces the kept packs
+  }
+
+ private:
+  // Loads that a thread issues before it waits for the first.
+  static constexpr int kInFlight = kSoft ? 2 : 4;
+
+  template <class Pointer>
+  RJM_DEVICE Pointer start_in(Pointer tensor, const Strides& strides) const {
+    return tensor + row_.position.offset(strides) + row_.begin * strides.classes;
+  }
+
+  RJM_DEVICE int length() const { return row_.end - row_.begin; }
+  RJM_DEVICE Pack* held() const {
+    return shared_after_scratch<Pack>() + team_.number() * plan_.held;
+  }
+
+  RJM_DEVICE Cut<T> cut_slice(const T* start, const Strides& strides) const {
+    return strides.classes == 1 ? cut_run(start, length()) : Cut<T>{0, 0};
+  }
+
+  template <class Visit>
+  RJM_DEVICE void for_singles(const Cut<T>& cut, Visit visit) const {
+    RJM_NO_UNROLL
+    for (int i = team_.lane(); i < cut.singles(length()); i += team_.size) visit(cut.single(i));
+  }
+
+  RJM_DEVICE void write_zeros(T* grad) const {
+    const Cut<T> cut = cut_slice(grad, call_.grad_strides);
+    RJM_NO_UNROLL
+    for (int pack = team_.lane(); pack < cut.packs; pack += team_.size) {
+      store(reinterpret_cast<Pack*>(grad + cut.head) + pack, Pack{});
+    }
+    for_singles(cut, [&](int c) { store(grad + c * call_.grad_strides.classes, narrow<T>(0)); });
+  }
+
+  RJM_DEVICE void write_values(T* grad, const RowGradient<Real>& factors) const {
+    const T* const logits = start_in(static_cast<const T*>(call_.logits), call_.logit_strides);
+    Cut<T> cut = cut_slice(logits, call_.logit_strides);
+    const Pack* const packs = reinterpret_cast<const Pack*>(logits + cut.head);
+    // If the gradient is aligned otherwise than the logits, each of its packs straddles two.
+    const int skew = (skew_of(logits) - skew_of(grad)) & (kPerPack<T> - 1);
+    if (skew != 0) cut = {cut.head + skew, cut.packs - 1};
+    if (cut.packs <= 0 || call_.grad_strides.classes != 1) cut = {0, 0};
+    const int at_a_time = skew != 0 ? kInFlight / 2 : kInFlight;
+
+    // Backwards, since what was read last is the likeliest to be in the cache still.
+    RJM_NO_UNROLL
+    for (int base = cut.packs - 1 - team_.lane(); base >= 0; base -= at_a_time * team_.size) {
+      Pack raw[kInFlight];
+      RJM_UNROLL
+      for (int k = 0; k < kInFlight; ++k) {
+        const int pack = base - (skew != 0 ? k / 2 : k) * team_.size;
+        const int source = pack + (skew != 0 ? k % 2 : 0);
+        raw[k] = pack >= 0 ? load((source < plan_.held ? held() : packs) + source) : Pack{};
+      }
+      if (skew != 0) {
+        RJM_UNROLL
+        for (int k = 0; k < kInFlight / 2; ++k)
+          raw[k] = straddle<T>(raw[2 * k], raw[2 * k + 1], skew);
+      }
+      RJM_UNROLL
+      for (int k = 0; k < kInFlight; ++k) {
+        const int pack = base - k * team_.size;
+        if (pack < 0 || k >= at_a_time) break;
+        const int c = cut.start_of(pack);
+        const auto values = classes_.gradient(factors, unpack<T>(raw[k]), row_.begin + c, 1);
+        store(reinterpret_cast<Pack*>(grad + c), to_pack<T>(values));
+      }
+    }
+    for_singles(cut, [&](int c) {
+      const auto logit = load_several<1>(logits + c * call_.logit_strides.classes, 1);
+      const Real value = classes_.gradient(factors, logit, row_.begin + c, 1).at[0];
+      store(grad + c * call_.grad_strides.classes, narrow<T>(value));
+    });
+  }
+
+  const Call& call_;
+  const Plan& plan_;
+  const Team team_;
+  const Row& row_;
+  const Classes& classes_;
+};
+
+}  // namespace
+}  // namespace rjm

@@ -1,0 +1,118 @@
+"""The CUDA sources as a backend for CPU tensors: built against the shim, sanitized, in a child."""
+
+import enum
+import functools
+from pathlib import Path
+from typing import NamedTuple
+
+from buildsys import cuda, toolchain
+from buildsys.ninja import CSRC
+from rjm_fast._backends.cuda import Settings
+
+from ..native import remote
+
+SHIM = Path(__file__).resolve().parent / "shim"
+
+
+class Order(enum.IntEnum):
+    ASCENDING = 0
+    DESCENDING = 1
+    SHUFFLED = 2
+
+
+class Gpu(NamedTuple):
+    """The limits that the shim reports and enforces."""
+
+    multiprocessors: int
+    block_threads: int
+    shared_bytes: int
+
+
+H100 = Gpu(132, 1024, 227 << 10)
+T4 = Gpu(40, 1024, 64 << 10)
+# With these, shapes of a few thousand logits loop, split, and overflow shared memory.
+TINY_GPU = Gpu(2, 64, 6 << 10)
+TINY_SETTINGS = Settings(
+    block_threads=64,
+    packs_per_thread=3,
+    held_bytes=2 << 10,
+    few_classes=12,
+    tile_bytes=1 << 10,
+    blocks_per_multiprocessor=1,
+    split_below_percent=150,
+    shortest_slice=256,
+    longest_run=32,
+)
+
+
+class Report(NamedTuple):
+    """What one launch planned and did. Traffic is in bytes of global memory."""
+
+    failed: int
+    runtime_calls: int
+    launches: int
+    tiles: int
+    class_major: int
+    blocks: int
+    threads: int
+    team: int
+    row_groups: int
+    slices: int
+    slice_classes: int
+    held: int
+    shared_bytes: int
+    read: int
+    read_in_packs: int
+    written: int
+    written_in_packs: int
+    probabilities_read: int
+
+
+def _command(*flags):
+    warnings = [*toolchain.warning_flags(), "-Werror"]
+    compiler = toolchain.find_compiler()
+    return [*compiler, *toolchain.COMPILE_FLAGS, *warnings, f"-I{SHIM}", "-x", "c++", *flags]
+
+
+def compile_kernels(plan, sources, dtype, flags):
+    command = _command(*flags, "-fno-strict-aliasing", f"-DRJM_DTYPE={dtype}")
+    return plan.compile(sources / "kernels.cu", dtype, command)
+
+
+def link(plan, objects):
+    return plan.link(objects, "server", [*toolchain.find_compiler(), *remote.SANITIZE])
+
+
+@functools.cache
+def build():
+    """Return the server, and its object files by name."""
+    objects = {}
+
+    def describe(plan):
+        for dtype in cuda.DTYPES:
+            objects[dtype] = compile_kernels(plan, CSRC / "cuda", dtype, remote.SANITIZE)
+        for source in (CSRC / "cuda/driver.cu", CSRC / "cuda/plan.cpp", SHIM / "server.cpp"):
+            objects[source.stem] = plan.compile(source, source.stem, _command(*remote.SANITIZE))
+        # Unsanitized: these switch stacks, and are the checks rather than the checked.
+        for name in ("blocks", "memory", "runtime"):
+            objects[name] = plan.compile(SHIM / f"{name}.cpp", name, _command("-O2"))
+        return link(plan, list(objects.values()))
+
+    server = remote.build("cuda-shim", describe)
+    return server, {name: Path(server).parent / path for name, path in objects.items()}
+
+
+class ShimBackend(remote.RemoteBackend):
+    # Like the real one, it cannot raise for a target. Its CPU tensors are checked ahead of it.
+    takes_unchecked_targets = False
+
+    def __init__(self, name, gpu=H100, settings=None, order=Order.ASCENDING, server=None):
+        super().__init__(name, [server or build()[0]])
+        self.gpu, self.settings, self.order = gpu, settings or Settings(), order
+        self.failing_call = 0
+        self.plan_only = False
+        self.last = None
+
+    def run(self, launch):
+        request = (*self.gpu, self.order, self.failing_call, self.plan_only, *self.settings)
+        self.last = Report(*self.exchange(launch, extra=request))
