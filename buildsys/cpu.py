@@ -29,8 +29,8 @@ def compile_kernels(plan: Plan, command: Sequence[str], variants: Sequence[str])
 def build(folder: Path, compiler: Sequence[str]) -> Path:
     """Build the module in `folder` and return its path."""
     compiler = [*compiler, *toolchain.user_flags("ARCHFLAGS")]
-    command = [*compiler, *toolchain.COMPILE_FLAGS, *toolchain.warning_flags(), "-O3"]
-    command += toolchain.user_flags("CXXFLAGS")
+    command = [*compiler, *toolchain.COMPILE_FLAGS, *toolchain.warning_flags()]
+    command += [*toolchain.kernel_flags(compiler), *toolchain.user_flags("CXXFLAGS")]
     plan = Plan(folder)
     variants = _VARIANTS.get(toolchain.target_machine(compiler), ("baseline",))
     objects = compile_kernels(plan, command, variants)

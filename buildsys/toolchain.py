@@ -57,8 +57,17 @@ def why_unusable(compiler: Sequence[str]) -> str | None:
     return None
 
 
+def _defines(compiler: Sequence[str], macro: str) -> bool:
+    command = [*compiler, "-dM", "-E", "-x", "c++", "-"]
+    done = subprocess.run(command, input="", capture_output=True, text=True, check=True)
+    return f"#define {macro} " in done.stdout
+
+
 def target_machine(compiler: Sequence[str]) -> str:
     """Return the processor that the compiler builds for, which need not be this one."""
-    command = [*compiler, "-dM", "-E", "-x", "c++", "-"]
-    macros = subprocess.run(command, input="", capture_output=True, text=True, check=True).stdout
-    return next((name for name in ("x86_64", "aarch64") if f"__{name}__ " in macros), "other")
+    return next((name for name in ("x86_64", "aarch64") if _defines(compiler, f"__{name}__")), "")
+
+
+def kernel_flags(compiler: Sequence[str]) -> list[str]:
+    # GCC would otherwise undo the interleaving of csrc/cpu/band.h.
+    return ["-O3"] if _defines(compiler, "__clang__") else ["-O3", "-fno-tree-ter"]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from . import _backends, _context, _formula, _ops
-from ._backends.interface import Backend, Problem, check_target_range
+from ._backends.interface import Backend, Options, Problem, check_target_range
 from ._backends.native import BackendUnavailableError
 
 Outputs = tuple[Tensor, "Tensor | None", "Tensor | None"]  # loss, nll, prediction
@@ -31,15 +31,15 @@ class _KernelLoss(torch.autograd.Function):
         if plan is _Plan.GUESS:
             guess = backend.new_gradient(logits)
             loss, state, nll, prediction = backend.step(problem, guess, 1.0, with_stats)
-            ctx.guesses = [guess]
+            ctx.job = options, backend, plan, [guess]
         else:
             loss, state, nll, prediction = backend.forward(problem, with_stats)
-            ctx.guesses = []
-        ctx.job = options, backend, plan
+            ctx.job = options, backend, plan, []
         # Backward reads these two again, so autograd must notice if they change.
-        scheduled = [x for x in (options.q, options.ce_weight) if isinstance(x, Tensor)]
+        q = None if type(options.q) is float else options.q
+        ce_weight = None if type(options.ce_weight) is float else options.ce_weight
         pivots = None if target.dtype is torch.int64 else prediction
-        ctx.save_for_backward(logits, target, weight, state, pivots, *scheduled)
+        ctx.save_for_backward(logits, target, weight, state, pivots, q, ce_weight)
         if not with_stats:
             return loss
         ctx.mark_non_differentiable(nll, prediction)
@@ -50,22 +50,20 @@ class _KernelLoss(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor | None, None]:
         if upstream is None:
             return None, None
-        logits, target, weight, state, pivots, *_scheduled = ctx.saved_tensors
-        options, backend, plan = ctx.job
+        logits, target, weight, state, pivots, _q, _ce_weight = ctx.saved_tensors
+        options, backend, plan, guesses = ctx.job
+        plain = _context.is_plain_backward(upstream)
+        # The guess is handed over once and forgotten: whoever gets it may change it.
+        if plain and guesses and upstream.is_cpu and upstream.item() == 1:
+            return guesses.pop(), None
+
         # Saved-tensor hooks may hand tensors back with other strides.
         problem = Problem(logits, target, weight, options).packed()
-        if (
-            torch.is_grad_enabled()
-            or _context.is_tracing()
-            or _context.is_transforming()
-            or not _context.has_memory(upstream)
-        ):
+        if not plain:
             return _ops.traceable_gradient(problem, state, pivots, upstream, backend.name), None
-
-        # The guess is handed over once and forgotten: whoever gets it may change it.
-        guessed = bool(ctx.guesses)
+        guessed = bool(guesses)
         if guessed:
-            grad = ctx.guesses.pop()
+            grad = guesses.pop()
         elif plan is _Plan.OVERWRITE:
             torch.autograd.graph.increment_version(logits)
             grad = logits.detach()
@@ -75,20 +73,17 @@ class _KernelLoss(torch.autograd.Function):
         return grad, None
 
 
-def _tensors(problem: Problem) -> list[Tensor]:
-    logits, target, weight, options = problem
-    values = (logits, target, weight, options.q, options.ce_weight, options.divisor)
-    return [value for value in values if isinstance(value, Tensor)]
-
-
-def kernels_can_read(tensors: list[Tensor], backend: str, tracing: bool) -> bool:
+def kernels_can_read(problem: Problem, backend: str, tracing: bool, *more: object) -> bool:
     """Whether the tensors are ordinary ones. If not, a named kernel raises."""
-    for tensor in tensors:
-        if _context.is_wrapper(tensor) if tracing else not _context.has_memory(tensor):
+    logits, target, weight, options = problem
+    for value in (logits, target, weight, options.q, options.ce_weight, options.divisor, *more):
+        if value is None or type(value) is float or not isinstance(value, Tensor):
+            continue
+        if _context.is_wrapper(value) if tracing else not _context.has_memory(value):
             name = backend if tracing else _backends.resolve_name(backend)
             if name not in ("auto", "torch"):
                 raise BackendUnavailableError(
-                    f"backend {name!r} cannot read a {type(tensor).__name__} on {tensor.device} "
+                    f"backend {name!r} cannot read a {type(value).__name__} on {value.device} "
                     "that has no memory of its own; use backend='auto' or 'torch'"
                 )
             return False
@@ -104,6 +99,11 @@ def by_formula(problem: Problem, with_stats: bool) -> Outputs:
     return loss, nll, logits.argmax(1) if with_stats else None
 
 
+def guess_pays(logits: Tensor, options: Options) -> bool:
+    # Float16 comes with a GradScaler, and hooks mean that the user wants to save memory.
+    return options.reduce and logits.dtype is not torch.float16 and not _context.has_saving_hooks()
+
+
 def loss(problem: Problem, backend: str, with_stats: bool, inplace: bool) -> Outputs:
     logits, target, weight, options = problem
     tracing, recording = _context.is_tracing(), torch.is_grad_enabled()
@@ -111,7 +111,7 @@ def loss(problem: Problem, backend: str, with_stats: bool, inplace: bool) -> Out
     if (
         _context.is_transforming()
         or (recording and beyond_logits)
-        or not kernels_can_read(_tensors(problem), backend, tracing)
+        or not kernels_can_read(problem, backend, tracing)
         or (tracing and backend == "torch")
     ):
         return by_formula(problem, with_stats)
@@ -125,11 +125,8 @@ def loss(problem: Problem, backend: str, with_stats: bool, inplace: bool) -> Out
         return value, nll, prediction
     if inplace and _context.may_overwrite(logits):
         plan = _Plan.OVERWRITE
-    elif options.reduce and logits.dtype is not torch.float16 and not _context.has_saving_hooks():
-        plan = _Plan.GUESS
     else:
-        # Float16 comes with a GradScaler, and hooks mean that the user wants to save memory.
-        plan = _Plan.DEFER
+        plan = _Plan.GUESS if guess_pays(logits, options) else _Plan.DEFER
     outputs = _KernelLoss.apply(logits, (problem, kernel, plan, with_stats))
     return outputs if with_stats else (outputs, None, None)
 
@@ -140,8 +137,7 @@ def loss_and_grad(
     """Do the single step. The gradient is in `out` only if that is what comes back."""
     logits = problem.logits
     tracing = _context.is_tracing()
-    tensors = _tensors(problem) + [x for x in (scale, out) if isinstance(x, Tensor)]
-    if not kernels_can_read(tensors, backend, tracing):
+    if not kernels_can_read(problem, backend, tracing, scale, out):
 
         def scaled_loss(values: Tensor) -> tuple[Tensor, Outputs]:
             outputs = by_formula(problem._replace(logits=values), with_stats)

@@ -46,6 +46,18 @@ def has_memory(tensor: Tensor) -> bool:
     )
 
 
+def is_plain_forward() -> bool:
+    """Whether autograd alone follows this forward pass. Not for use under tracing."""
+    return torch.is_grad_enabled() and not (is_transforming() or has_saving_hooks())
+
+
+def is_plain_backward(upstream: Tensor) -> bool:
+    """Whether nothing differentiates, batches or records this backward pass."""
+    return not (torch.is_grad_enabled() or is_tracing() or is_transforming()) and has_memory(
+        upstream
+    )
+
+
 def overlaps_itself(tensor: Tensor) -> bool:
     """Whether two elements may share an address. Exotic interleavings count as overlapping."""
     reach = 0

@@ -34,7 +34,7 @@ def _log_softmax(logits: Tensor, masked: Tensor, options: Options) -> tuple[Tens
     top = level.gather(1, best)
     # The best class's gap is a constant, so that its gradient is the sum of the others' and not
     # the difference of two numbers near 1.
-    left_out = masked.scatter(1, best, True)
+    left_out = masked.scatter(1, best, 1)
     gap = ((level - top) * unit).masked_fill(left_out, 0.0)
     log_sum = gap.exp().masked_fill(left_out, 0.0).sum(1, keepdim=True).log1p()
     undefined = masked.all(1, keepdim=True) | ~top.isfinite()

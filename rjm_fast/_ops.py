@@ -113,11 +113,15 @@ def traceable_gradient(
     problem: Problem, state: Tensor, prediction: Tensor | None, upstream: Tensor, backend: str
 ) -> Tensor:
     """Return the gradient in a way that autograd, ``vmap`` and tracers can follow."""
-    create_graph = torch.is_grad_enabled()
-    if not create_graph and _context.is_tracing() and not _context.is_wrapper(upstream):
+    if not torch.is_grad_enabled() and _context.is_tracing() and not _context.is_wrapper(upstream):
         if prediction is None:
             prediction = state.new_empty(0, dtype=torch.int64)
         return gradient_op(*flatten(problem), state, prediction, upstream, backend)
+    return formula_gradient(problem, upstream)
+
+
+def formula_gradient(problem: Problem, upstream: Tensor) -> Tensor:
+    create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         loss, _ = _formula.evaluate(problem)
     return torch.autograd.grad(loss, problem.logits, upstream, create_graph=create_graph)[0]

@@ -1,7 +1,7 @@
 // The mathematics of one row, for every native kernel.
 //
 // V is a real, or a vector of reals with one row or one class in each lane. The includer
-// specialises Math<V> (see its declaration).
+// specialises Math<V> (see its declaration). Settings hold an S, which converts to V.
 //
 // A class's *level* is its logit z, or tanh(z * logit_scale / softcap) under a softcap, so that
 // x = level * unit. Levels are subtracted before they are scaled, which keeps large logits exact:
@@ -52,10 +52,16 @@ RJM_INLINE V not_a_number() {
   return splat<V>(__builtin_nan(""));
 }
 
+// The conditional operator, which class types cannot overload.
+template <class Mask, class V>
+RJM_INLINE V choose(Mask mask, V chosen, V otherwise) {
+  return mask ? chosen : otherwise;
+}
+
 // A term with no weight adds zero, even if its value is infinite.
 template <class V>
 RJM_INLINE V product(V weight, V value) {
-  return weight * (weight == V{} ? V{} : value);
+  return weight * choose(weight == V{}, V{}, value);
 }
 
 template <class V>
@@ -95,15 +101,16 @@ struct Level {
   V slope;  // dx/dz over logit_scale
 };
 
-template <bool Capped, class V>
-RJM_INLINE Level<V> level_of(V logit, const Settings<V>& s) {
+template <bool Capped, class V, class S>
+RJM_INLINE Level<V> level_of(V logit, const Settings<S>& s) {
   if constexpr (Capped) {
     // tanh and its slope from exp(-2|x|): both keep their digits at zero and in the tails.
     const ExpPair<V> decay = Math<V>::exp2_pair(Math<V>::abs(logit) * s.cap_decay_log2);
     const V inverse = splat<V>(1) / (decay.expm1 + splat<V>(2));
     const V small = decay.expm1 * inverse, tail = splat<V>(2) * decay.exp * inverse;
-    const V tanh = Math<V>::copysign(tail < splat<V>(0.5) ? splat<V>(1) - tail : small, logit);
-    return {logit == minus_infinity<V>() ? logit : tanh, splat<V>(2) * tail * inverse};
+    const V tanh =
+        Math<V>::copysign(choose(tail < splat<V>(0.5), splat<V>(1) - tail, small), logit);
+    return {choose(logit == minus_infinity<V>(), logit, tanh), splat<V>(2) * tail * inverse};
   } else {
     return {logit, splat<V>(1)};
   }
@@ -112,7 +119,7 @@ RJM_INLINE Level<V> level_of(V logit, const Settings<V>& s) {
 // What to subtract from levels: a slice whose classes are all masked must sum to 0, not NaN.
 template <class V>
 RJM_INLINE V shift_of(V top) {
-  return top == minus_infinity<V>() ? V{} : top;
+  return choose(top == minus_infinity<V>(), V{}, top);
 }
 
 // Sums over classes, relative to one shift. No term is negative unless a weight is.
@@ -151,25 +158,27 @@ struct RowSums {
   Totals<V> totals;
 };
 
-template <class V>
-RJM_INLINE V share_of(V given, V weight, const Settings<V>& s) {
+template <class V, class S>
+RJM_INLINE V share_of(V given, V weight, const Settings<S>& s) {
   return Math<V>::fma(given, s.keep, s.spread) * weight;
 }
 
 // `below` is shift - level throughout. To leave a class out, pass +inf and a share of 0.
-template <class V>
-RJM_INLINE V exp_of(V below, const Settings<V>& s) {
+template <class V, class S>
+RJM_INLINE V exp_of(V below, const Settings<S>& s) {
   return Math<V>::exp2(below * -s.unit_log2);
 }
 
-template <class V>
-RJM_INLINE void add_soft_class(Totals<V>& t, V below, V share, const Settings<V>& s) {
+// Returns exp(q gap).
+template <class V, class S>
+RJM_INLINE V add_soft_class(Totals<V>& t, V below, V share, const Settings<S>& s) {
   const ExpPair<V> power = Math<V>::exp2_pair(below * -s.q_unit_log2);
   t.others += s.square_root ? power.exp * power.exp : exp_of(below, s);
   t.mass += share;
   t.power = Math<V>::fma(share, power.exp, t.power);
   t.deficit = Math<V>::fma(-share, power.expm1, t.deficit);
   t.distance += product(share, below);
+  return power.exp;
 }
 
 template <class V>
@@ -180,8 +189,8 @@ RJM_INLINE void add_plain_class(Totals<V>& t, V below, V given) {
 
 // Makes the sums relative to a shift that is `rise` higher. After sums of masked classes alone,
 // pass +inf.
-template <bool Soft, class V>
-RJM_INLINE void raise_shift(Totals<V>& t, V rise, const Settings<V>& s) {
+template <bool Soft, class V, class S>
+RJM_INLINE void raise_shift(Totals<V>& t, V rise, const Settings<S>& s) {
   t.others *= exp_of(rise, s);
   if constexpr (Soft) {
     const ExpPair<V> power = Math<V>::exp2_pair(rise * -s.q_unit_log2);
@@ -204,16 +213,16 @@ struct FinishedRow {
 };
 
 // NaN, +inf or no unmasked class in the row makes every result NaN.
-template <bool Soft, class V>
+template <bool Soft, class V, class S>
 RJM_INLINE FinishedRow<V> finish_row(const RowSums<V>& sums, bool probability_targets,
-                                     const Settings<V>& s) {
+                                     const Settings<S>& s) {
   using M = Math<V>;
   const Totals<V>& t = sums.totals;
   const V half = splat<V>(0.5), minus_q_log2 = s.q * splat<V>(-kLog2E);
   const V shift = shift_of(sums.top), below = shift - sums.pivot_level;
   const ExpPair<V> pivot = M::exp2_pair(below * -s.unit_log2);
   const V total = t.others + pivot.exp, inverse_total = splat<V>(1) / total;
-  const V log_sum = total > V{} ? M::log1p(t.others + pivot.expm1) : not_a_number<V>();
+  const V log_sum = choose(total > V{}, M::log1p(t.others + pivot.expm1), not_a_number<V>());
   const V nll = M::fma(below, s.unit, log_sum);
   const V logsumexp = M::fma(shift, s.unit, log_sum), z_pull = s.z_loss * logsumexp;
 
@@ -233,7 +242,8 @@ RJM_INLINE FinishedRow<V> finish_row(const RowSums<V>& sums, bool probability_ta
     rest += M::fma(t.power, row.state.power_scale, s.ce_weight * t.mass);
     if (probability_targets) row.nll = M::fma(t.plain_distance, s.unit, t.plain_mass * log_sum);
   }
-  row.loss = M::fma(deficit, s.half_over_q, M::fma(z_pull, logsumexp, product(s.ce_weight, cross)));
+  row.loss =
+      M::fma(deficit, s.half_over_q, M::fma(z_pull, logsumexp, product<V>(s.ce_weight, cross)));
   row.state.shift = shift;
   row.state.coefficient = (pivot_pull + rest) * inverse_total;
   row.state.pivot_gradient = M::fma(pivot.exp, rest, -pivot_pull * t.others) * inverse_total;
@@ -247,21 +257,26 @@ struct RowGradient {
 };
 
 // `factor` is the upstream gradient over the divisor.
-template <class V>
-RJM_INLINE RowGradient<V> scale_state(const RowState<V>& state, V factor, const Settings<V>& s) {
+template <class V, class S>
+RJM_INLINE RowGradient<V> scale_state(const RowState<V>& state, V factor, const Settings<S>& s) {
   factor *= s.logit_scale;
   return {state.shift, state.coefficient * factor, state.pivot_gradient * factor,
           state.power_scale * factor, s.ce_weight * factor};
 }
 
+template <class V>
+RJM_INLINE V soft_gradient(V exp, V power, V share, const RowGradient<V>& row) {
+  const V pull = share * Math<V>::fma(power, row.power_scale, row.ce_weight);
+  return Math<V>::fma(exp, row.coefficient, -pull);
+}
+
 // The gradient of any class but the pivot, before Level::slope.
-template <bool Soft, class V>
-RJM_INLINE V class_gradient(V below, V share, const RowGradient<V>& row, const Settings<V>& s) {
+template <bool Soft, class V, class S>
+RJM_INLINE V class_gradient(V below, V share, const RowGradient<V>& row, const Settings<S>& s) {
   if constexpr (Soft) {
     const V power = Math<V>::exp2(below * -s.q_unit_log2);
     const V exp = s.square_root ? power * power : exp_of(below, s);
-    const V pull = share * Math<V>::fma(power, row.power_scale, row.ce_weight);
-    return Math<V>::fma(exp, row.coefficient, -pull);
+    return soft_gradient(exp, power, share, row);
   } else {
     return exp_of(below, s) * row.coefficient;
   }

@@ -87,11 +87,12 @@ double run_rows(const Call& call, const Kernel& kernel, ParallelFor parallel_for
   // Whole cache lines of rows, where rows are short enough for that to matter.
   const int64_t rows = kLogitsPerTask / call.classes;
   const int64_t rows_per_task = rows >= 16 ? rows - rows % 16 : std::max<int64_t>(rows, 1);
-  return parallel_sum(parallel_for, row_count(call), rows_per_task, [&](int64_t begin, int64_t end) {
-    const std::unique_ptr<void, Release> scratch(
-        bytes > 0 ? ::operator new(bytes, std::align_val_t{kScratchAlignment}) : nullptr);
-    return kernel.run({call, inverse_divisor, begin, end, scratch.get()});
-  });
+  return parallel_sum(
+      parallel_for, row_count(call), rows_per_task, [&](int64_t begin, int64_t end) {
+        const std::unique_ptr<void, Release> scratch(
+            bytes > 0 ? ::operator new(bytes, std::align_val_t{kScratchAlignment}) : nullptr);
+        return kernel.run({call, inverse_divisor, begin, end, scratch.get()});
+      });
 }
 
 template <class Real>
@@ -115,7 +116,8 @@ std::optional<int64_t> run_as(const Call& call, const Kernel& kernel, ParallelFo
     }
   }
   if (!call.divide_by_counted_weight) {
-    divisor = call.divisor_at != nullptr ? *static_cast<const Real*>(call.divisor_at) : call.divisor;
+    divisor =
+        call.divisor_at != nullptr ? *static_cast<const Real*>(call.divisor_at) : call.divisor;
   }
 
   const Real inverse = divisor == 0 ? 0 : static_cast<Real>(1 / divisor);

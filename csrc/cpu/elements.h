@@ -14,25 +14,26 @@ struct BFloat16 {
   uint16_t bits;
 };
 
-RJM_INLINE Words widen_bits(Shorts bits) {
+template <class T>
+constexpr bool kIsBFloat16 = false;
+template <>
+[[maybe_unused]] constexpr bool kIsBFloat16<BFloat16> = true;
+
+RJM_INLINE Words into_upper_halves(Shorts bits) {
 #if defined(RJM_AVX512)
-  return bit_cast<Words>(_mm512_maskz_cvtepu16_epi32(0xffff, bit_cast<__m256i>(bits)));
+  return bit_cast<Words>(_mm512_maskz_cvtepu16_epi32(0xffff, bit_cast<__m256i>(bits))) << 16;
 #elif defined(RJM_AVX2)
-  return bit_cast<Words>(_mm256_cvtepu16_epi32(bit_cast<__m128i>(bits)));
+  // The broadcast is part of the load, which leaves one operation.
+  const Words place = {0x0100ffff, 0x0302ffff, 0x0504ffff, 0x0706ffff,
+                       0x0908ffff, 0x0b0affff, 0x0d0cffff, 0x0f0effff};
+  const __m256i twice = _mm256_broadcastsi128_si256(bit_cast<__m128i>(bits));
+  return bit_cast<Words>(_mm256_shuffle_epi8(twice, bit_cast<__m256i>(place)));
 #else
-  return __builtin_convertvector(bits, Words);
+  return __builtin_convertvector(bits, Words) << 16;
 #endif
 }
 
-RJM_INLINE Shorts upper_halves(Words words) {
-#if defined(RJM_AVX2)
-  const __m256i pick = _mm256_set1_epi64x(0x0f0e0b0a07060302);
-  const __m256i halves = _mm256_shuffle_epi8(bit_cast<__m256i>(words), pick);
-  return bit_cast<Shorts>(_mm256_castsi256_si128(_mm256_permute4x64_epi64(halves, 0x08)));
-#else
-  return __builtin_convertvector(words >> 16, Shorts);
-#endif
-}
+RJM_INLINE Shorts upper_halves(Words words) { return __builtin_convertvector(words >> 16, Shorts); }
 
 // Packed is the memory image of one vector's worth of elements.
 template <class T>
@@ -48,14 +49,15 @@ struct Element<BFloat16> {
   using Real = float;
   using Packed = Shorts;
 
-  static RJM_INLINE Floats unpack(Shorts bits) { return bit_cast<Floats>(widen_bits(bits) << 16); }
+  static RJM_INLINE Floats unpack(Shorts bits) { return bit_cast<Floats>(into_upper_halves(bits)); }
 
   // Rounds halves away from zero, which is as near as rounding them to even and much cheaper.
   // A NaN with a full payload would carry into the sign.
-  static RJM_INLINE Shorts pack(Floats values) {
-    const Words half = bit_cast<Words>(values == values) & 0x8000u;
-    return upper_halves(bit_cast<Words>(values) + half);
+  static RJM_INLINE Words round(Floats values) {
+    return bit_cast<Words>(values) + (bit_cast<Words>(values == values) & 0x8000u);
   }
+
+  static RJM_INLINE Shorts pack(Floats values) { return upper_halves(round(values)); }
 };
 
 template <>
@@ -82,7 +84,7 @@ struct Element<Half> {
   static constexpr uint32_t kRebias = (127u - 15u) << 23;
 
   static RJM_INLINE Floats unpack(Shorts bits) {
-    const Words words = widen_bits(bits), magnitude = words & 0x7fffu;
+    const Words words = into_upper_halves(bits) >> 16, magnitude = words & 0x7fffu;
     const Words normal = (magnitude << 13) + kRebias;
     // At 0.5, a float's last place is float16's smallest subnormal.
     const Words subnormal = bit_cast<Words>(bit_cast<Floats>(magnitude | 0x3f000000u) - 0.5f);

@@ -1,8 +1,8 @@
 // Picks the kernel for a call. Built once for each instruction set.
 #include "kernel.h"
 
-#include "wide_rows.h"
 #include "row_tiles.h"
+#include "wide_rows.h"
 
 namespace rjm {
 namespace {

@@ -21,21 +21,44 @@ void advise_huge_pages([[maybe_unused]] uintptr_t address, [[maybe_unused]] size
 #endif
 }
 
+const std::vector<const rjm::Kernel*>& kernels() {
+  static const auto supported = rjm::supported_kernels();
+  return supported;
+}
+
+std::optional<int64_t> run(const rjm::Call& call, size_t variant, uintptr_t parallel_for) {
+  const rjm::Kernel& kernel = *kernels().at(variant);
+  const py::gil_scoped_release unlocked;
+  return rjm::run_on_cpu(call, kernel, reinterpret_cast<rjm::ParallelFor>(parallel_for));
+}
+
+// Runs a recorded single step at other addresses, and drops its state.
+bool replay(const py::bytes& record, size_t variant, uintptr_t parallel_for, uintptr_t logits,
+            uintptr_t targets, uintptr_t weight, uintptr_t loss, uintptr_t grad) {
+  rjm::Call call = rjm::unpack_call(record);
+  const auto reals = static_cast<size_t>(rjm::inverse_divisor_index(call) + 1);
+  const std::unique_ptr<std::byte[]> state(new std::byte[reals * sizeof(double)]);
+  call.logits = reinterpret_cast<const void*>(logits);
+  call.targets = reinterpret_cast<const int64_t*>(targets);
+  call.weight = reinterpret_cast<const void*>(weight);
+  call.loss = reinterpret_cast<void*>(loss);
+  call.grad = reinterpret_cast<void*>(grad);
+  call.state = state.get();
+  return !run(call, variant, parallel_for).has_value();
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_cpu_kernels, module) {
-  static const std::vector<const rjm::Kernel*> kernels = rjm::supported_kernels();
   rjm::publish_call_layout(module);
   module.def("advise_huge_pages", advise_huge_pages);
   module.def("instruction_sets", [] {
     py::list names;
-    for (const rjm::Kernel* kernel : kernels) names.append(kernel->name);
+    for (const rjm::Kernel* kernel : kernels()) names.append(kernel->name);
     return names;
   });
   module.def("run", [](const py::bytes& record, size_t variant, uintptr_t parallel_for) {
-    const rjm::Call call = rjm::unpack_call(record);
-    const rjm::Kernel& kernel = *kernels.at(variant);
-    const py::gil_scoped_release unlocked;
-    return rjm::run_on_cpu(call, kernel, reinterpret_cast<rjm::ParallelFor>(parallel_for));
+    return run(rjm::unpack_call(record), variant, parallel_for);
   });
+  module.def("replay", replay);
 }

@@ -12,68 +12,104 @@ namespace {
 
 struct TileShape {
   static constexpr int kMostRows = 256, kMostClasses = 512;
-  int rows, classes, pitch;
+  int rows, classes;
+  int64_t pitch;
 
-  TileShape(const Call& call, int width) {
+  TileShape(const Call& call, int width, int band) {
     classes = static_cast<int>(lesser<int64_t>(call.classes, kMostClasses));
     // Planes want long runs of rows. Adjacent classes want a tile that stays in the first cache.
-    const int budget = call.logit_strides.classes == 1 ? knob("K_TB", 2048) : knob("K_TP", 32768);
-    const int64_t wanted = lesser<int64_t>(lesser(kMostRows, budget / classes), row_count(call));
-    rows = static_cast<int>((wanted + width - 1) / width * width);
+    const int reals = call.logit_strides.classes == 1 ? 2048 : 32768;
+    const int64_t wanted = lesser<int64_t>(lesser(kMostRows, reals / classes), row_count(call));
+    rows = static_cast<int>((wanted + band - 1) / band * band);
     pitch = rows + width;
   }
 
-  size_t reals() const { return static_cast<size_t>(classes) * static_cast<size_t>(pitch); }
+  // With padding before class 0, where the negative stand-ins for a pivot point.
+  size_t reals() const { return static_cast<size_t>((classes - kIgnored) * pitch); }
+};
+
+// Fetches a tensor's next tile, a little at each class of each band of this one.
+class Lookahead {
+ public:
+  Lookahead(const Call& call, const void* tensor, const Strides& strides, int64_t row, int band) {
+    const int64_t size = element_bytes(call.dtype);
+    start_ = reinterpret_cast<uintptr_t>(tensor) + uintptr_t(row_offset(call, strides, row) * size);
+    per_row_ = static_cast<uintptr_t>(strides.inner * size);
+    per_class_ = static_cast<uintptr_t>((strides.classes == 1 ? band : strides.classes) * size);
+  }
+
+  template <int Bytes>
+  RJM_INLINE void fetch(int row, int c) const {
+    const uintptr_t address = start_ + uintptr_t(row) * per_row_ + uintptr_t(c) * per_class_;
+    for (int line = 0; line < Bytes; line += 64) {
+      __builtin_prefetch(reinterpret_cast<const void*>(address + uintptr_t(line)), 0, 2);
+    }
+  }
+
+ private:
+  uintptr_t start_, per_row_, per_class_;
 };
 
 // Element types matter only at the tile's edge, so one build of this class serves all of a Real.
 template <class Real, bool Soft, bool Capped>
 class RowTiles {
-  using V = Vec<Real>;
+  static constexpr int kParts = band_parts<Real, Soft || Capped>();
+  using Groups = RowGroups<Real, kParts, Soft>;
+  using V = typename Groups::V;
+  using Mask = typename V::Mask;
   using Int = typename Simd<Real>::Int;
-  static constexpr int kWidth = kLanes<Real>;
-  static constexpr int kMostGroups = TileShape::kMostRows / kWidth;
+  using Wide = WideBandSum<Real, kParts>;
+  static constexpr int kWidth = kLanes<Real>, kBand = V::kSize;
+  static constexpr int kMostGroups = TileShape::kMostRows / kBand;
+  static constexpr bool kPlain = !Soft && !Capped;
   // Classes that are summed in Real before the sum moves to double.
   static constexpr int kBlock = 64;
 
  public:
   static size_t scratch_bytes(const Call& call) {
-    return TileShape(call, kWidth).reals() * sizeof(Real) * (call.probabilities != nullptr ? 2 : 1);
+    return TileShape(call, kWidth, kBand).reals() * sizeof(Real) *
+           (call.probabilities != nullptr ? 2 : 1);
   }
 
   explicit RowTiles(const Share& share)
       : call_(share.call),
         groups_(share),
-        shape_(share.call, kWidth),
+        shape_(share.call, kWidth, kBand),
         begin_(share.begin),
         end_(share.end),
-        logits_(static_cast<Real*>(share.scratch)),
+        logits_(static_cast<Real*>(share.scratch) - kIgnored * shape_.pitch),
         given_(Soft && call_.probabilities != nullptr ? logits_ + shape_.reals() : nullptr),
         resident_(call_.classes == shape_.classes),
-        keeps_exps_(!Soft && !Capped && resident_ && call_.stage == Stage::kStep) {}
+        lifts_pivots_(kPlain && resident_),
+        stream_(streams_gradient(call_) && call_.grad_strides.inner == 1) {
+    // Lanes past the last row are computed and dropped, so they need some value.
+    std::memset(share.scratch, 0, scratch_bytes(call_));
+  }
 
   double run() {
     for (int64_t first = begin_; first < end_; first += shape_.rows) {
       const int rows = static_cast<int>(lesser<int64_t>(shape_.rows, end_ - first));
       block_ = {first, 0, rows, shape_.classes, shape_.pitch};
-      count_ = (rows + kWidth - 1) / kWidth;
+      count_ = (rows + kBand - 1) / kBand;
       for (int g = 0; g < count_; ++g) {
-        group_[g] = groups_.open(first + g * kWidth, lesser(kWidth, rows - g * kWidth));
+        groups_.open(group_[g], first + g * kBand, lesser(kBand, rows - g * kBand));
       }
       if (resident_) fill(true);
       if (call_.stage == Stage::kBackward) {
-        for (int g = 0; g < count_; ++g) state_[g] = groups_.saved_state(group_[g]);
+        for (int g = 0; g < count_; ++g) groups_.restore(group_[g], state_[g]);
       } else {
         find_tops();
         add_up();
-        for (int g = 0; g < count_; ++g) state_[g] = groups_.finish(group_[g], sums_[g]);
       }
       if (call_.grad != nullptr) write_gradient();
     }
+    if (stream_) finish_streaming();
     return groups_.loss();
   }
 
  private:
+  static RJM_INLINE V band_at(const Real* at) { return load_band<kParts>(at); }
+
   template <class Action>
   static RJM_INLINE void with_element(DType dtype, Action action) {
     if constexpr (sizeof(Real) == sizeof(float)) {
@@ -105,140 +141,197 @@ class RowTiles {
     }
   }
 
-  RJM_INLINE V share_at(int64_t c, V given, const Settings<V>& s) const {
-    const Real* weight = static_cast<const Real*>(call_.weight);
-    return share_of(given, Math<V>::splat(weight != nullptr ? weight[c] : 1), s);
+  RJM_INLINE V weight_of(int64_t c) const {
+    return Math<V>::splat(call_.weight != nullptr ? static_cast<const Real*>(call_.weight)[c] : 1);
   }
 
-  void find_tops() {
-    const int pitch = shape_.pitch;
+  RJM_NOINLINE void find_tops() {
+    const int64_t pitch = shape_.pitch;
     const bool predict = call_.prediction != nullptr;
-    Ints<Real> best[kMostGroups];
-    for_each_block(false, [&](Int first, int classes) {
+    Mask best[kMostGroups];
+    for_each_block(false, [&](Int first, int classes) RJM_LAMBDA {
       for (int g = 0; g < count_; ++g) {
-        const Real* column = logits_ + g * kWidth;
-        V peak = first == 0 ? load(column) : sums_[g].top;
+        const Real* at = logits_ + g * kBand;
+        V peak = first == 0 ? band_at(at) : sums_[g].top;
         if (predict) {
-          if (first == 0) best[g] = Ints<Real>{};
-          for (int c = 0; c < classes; ++c) {
+          Mask winner = first == 0 ? Mask{} : best[g];
+          for (int c = 0; c < classes; ++c, at += pitch) {
             // As torch.argmax: the first NaN, or else the first class at the peak.
-            const V value = load(column + c * pitch);
-            const Ints<Real> wins = ~(value <= peak) & (peak == peak);
-            best[g] = wins ? Ints<Real>{} + (first + c) : best[g];
-            peak = wins ? value : peak;
+            const V value = band_at(at);
+            const Mask wins = ~(value <= peak) & (peak == peak);
+            winner = choose(wins, Groups::all(first + c), winner);
+            peak = choose(wins, value, peak);
           }
+          best[g] = winner;
         } else {
-          for (int c = 0; c < classes; ++c) peak = larger(peak, load(column + c * pitch));
+          for (int c = 0; c < classes; ++c, at += pitch) peak = larger(peak, band_at(at));
         }
         sums_[g].top = peak;
       }
     });
     for (int g = 0; g < count_; ++g) {
       sums_[g].top = level_of<Capped>(sums_[g].top, groups_.settings()).value;
-      for (int lane = 0; predict && lane < group_[g].count; ++lane) {
+      if (!predict) continue;
+      for (int lane = 0; lane < group_[g].count; ++lane) {
         call_.prediction[group_[g].first + lane] = best[g][lane] + call_.class_start;
-        if (given_ != nullptr) group_[g].pivot[lane] = best[g][lane];
       }
+      if (given_ != nullptr)
+        group_[g].pivot = choose(group_[g].pivot < Mask{}, group_[g].pivot, best[g]);
     }
   }
 
-  void add_up() {
-    const Settings<V> s = groups_.settings();
-    const int pitch = shape_.pitch;
-    const bool long_rows = call_.classes > kBlock, keep = keeps_exps_;
-    V pivot_given[kMostGroups];
+  RJM_NOINLINE void add_up() {
+    const bool long_rows = call_.classes > kBlock;
     for (int g = 0; g < count_; ++g) {
       sums_[g].pivot_level = minus_infinity<V>();
-      pivot_given[g] = splat<V>(1);
-      if (long_rows) wide_[g] = Totals<WideSum<Real>>{};
+      pivot_given_[g] = splat<V>(1);
+      if (long_rows) wide_[g] = Totals<Wide>{};
+      if (kPlain && lifts_pivots_) {
+        Real levels[kBand];
+        for_each_pivot(g, [&](int lane, Real& at) RJM_LAMBDA {
+          levels[lane] = at;
+          at = -Real(__builtin_huge_val());
+        });
+        sums_[g].pivot_level =
+            choose(group_[g].pivot < Mask{}, sums_[g].pivot_level, band_at(levels));
+      }
     }
-    for_each_block(true, [&](Int first, int classes) {
+    const int64_t next = lesser(block_.first_row + block_.rows, end_ - 1);
+    const Lookahead logits(call_, call_.logits, call_.logit_strides, next, kBand);
+    const Lookahead grad =
+        call_.grad == nullptr || stream_
+            ? logits
+            : Lookahead(call_, call_.grad, call_.grad_strides, block_.first_row, kBand);
+    for_each_block(true, [&](Int first, int classes) RJM_LAMBDA {
       for (int g = 0; g < count_; ++g) {
-        Real* column = logits_ + g * kWidth;
-        const Real* given_column = Soft && given_ != nullptr ? given_ + g * kWidth : nullptr;
-        const V shift = shift_of(sums_[g].top);
-        V pivot_level = sums_[g].pivot_level;
-        Ints<Real> until_pivot = group_[g].pivot - first;
-        Totals<V> block;
-        for (int start = 0; start < classes; start += kBlock) {
-          block = Totals<V>{};
-          for (int c = start; c < lesser(classes, start + kBlock); ++c, until_pivot -= 1) {
-            const Ints<Real> is_pivot = until_pivot == 0;
-            const V level = level_of<Capped>(load(column + c * pitch), s).value;
-            const V below = shift - level;
-            pivot_level = is_pivot ? level : pivot_level;
-            if constexpr (Soft) {
-              V given{};
-              if (given_column != nullptr) {
-                given = load(given_column + c * pitch);
-                pivot_given[g] = is_pivot ? given : pivot_given[g];
-                add_plain_class(block, below, given);
-              }
-              add_soft_class(block, is_pivot ? -minus_infinity<V>() : below,
-                             is_pivot ? V{} : share_at(first + c, given, s), s);
-            } else {
-              const V exp = exp_of(below, s);
-              if (keep) store(column + c * pitch, exp);
-              block.others += is_pivot ? V{} : exp;
-            }
+        for (int c = 0; c < classes; c += kBlock) {
+          if (kPlain && lifts_pivots_) {
+            add_block<kPlain>(g, first, c, lesser(classes, c + kBlock), logits, grad);
+          } else {
+            add_block<false>(g, first, c, lesser(classes, c + kBlock), logits, grad);
           }
-          if (long_rows) accumulate<Soft, Real>(wide_[g], block);
-          sums_[g].totals = block;
+          if (!long_rows) continue;
+          for_each_total<Soft>(wide_[g], sums_[g].totals,
+                               [](Wide& sum, const V& x) { sum.add(x); });
         }
-        sums_[g].pivot_level = pivot_level;
       }
     });
     for (int g = 0; g < count_; ++g) {
-      sums_[g].pivot_weight = groups_.pivot_weight(group_[g], pivot_given[g]);
-      if (!long_rows) continue;
-      for_each_total<Soft>(sums_[g].totals, wide_[g],
-                           [](V& sum, const WideSum<Real>& wide) { sum = wide.narrow(); });
+      if (long_rows) {
+        for_each_total<Soft>(sums_[g].totals, wide_[g], [](V& sum, Wide& x) { sum = x.narrow(); });
+      }
+      groups_.finish(group_[g], sums_[g], pivot_given_[g], state_[g]);
     }
   }
 
-  void write_gradient() {
-    const Settings<V> s = groups_.settings();
-    const int pitch = shape_.pitch;
-    const bool kept = keeps_exps_;
-    for_each_block(true, [&](Int first, int classes) {
-      for (int g = 0; g < count_; ++g) {
-        Real* column = logits_ + g * kWidth;
-        const Real* given_column = Soft && given_ != nullptr ? given_ + g * kWidth : nullptr;
-        const RowGradient<V> row = groups_.scaled(group_[g], state_[g]);
-        const Ints<Real> silent = groups_.silent(group_[g]);
-        Ints<Real> until_pivot = group_[g].pivot - first;
-        for (int c = 0; c < classes; ++c, until_pivot -= 1) {
-          const Level<V> level = level_of<Capped>(load(column + c * pitch), s);
-          const V given = given_column != nullptr ? load(given_column + c * pitch) : V{};
-          const V share = Soft ? share_at(first + c, given, s) : V{};
-          V value = kept ? level.value * row.coefficient
-                         : class_gradient<Soft>(row.shift - level.value, share, row, s);
-          value = until_pivot == 0 ? row.pivot_gradient : value;
-          if constexpr (Capped) value *= level.slope;
-          store(column + c * pitch, silent ? V{} : value);
+  // Sets a group's totals to those of the tile's classes [begin, end).
+  template <bool Lifted>
+  RJM_NOINLINE void add_block(int g, Int first, int begin, int end, const Lookahead next_logits,
+                              const Lookahead grad) {
+    const Settings<Vec<Real>>& s = groups_.settings();
+    const int64_t pitch = shape_.pitch;
+    const V shift = shift_of(sums_[g].top);
+    const Mask pivot = group_[g].pivot;
+    Totals<V> totals{};
+    V pivot_level = sums_[g].pivot_level;
+    Real* at = logits_ + begin * pitch + g * kBand;
+    for (int c = begin; c < end; ++c, at += pitch) {
+      next_logits.template fetch<sizeof(V)>(g * kBand, c);
+      grad.template fetch<sizeof(V)>(g * kBand, c);
+      const V level = level_of<Capped>(band_at(at), s).value, below = shift - level;
+      const Mask is_pivot = pivot == Groups::all(first + c);
+      if constexpr (!Lifted) pivot_level = choose(is_pivot, level, pivot_level);
+      if constexpr (Soft) {
+        V given{};
+        if (given_ != nullptr) {
+          given = band_at(given_ + (at - logits_));
+          pivot_given_[g] = choose(is_pivot, given, pivot_given_[g]);
+          add_plain_class(totals, below, given);
         }
+        add_soft_class(totals, choose(is_pivot, -minus_infinity<V>(), below),
+                       choose(is_pivot, V{}, share_of(given, weight_of(first + c), s)), s);
+      } else {
+        const V exp = exp_of(below, s);
+        totals.others += Lifted ? exp : choose(is_pivot, V{}, exp);
+        if constexpr (Lifted) store_band(at, exp);
       }
+    }
+    for_each_total<Soft>(sums_[g].totals, totals, [](V& to, V& from) RJM_LAMBDA { to = from; });
+    if constexpr (!Lifted) sums_[g].pivot_level = pivot_level;
+  }
+
+  RJM_NOINLINE void write_gradient() {
+    for_each_block(true, [&](Int first, int classes) RJM_LAMBDA {
+      for (int g = 0; g < count_; ++g) group_gradient(g, first, classes);
       with_element(call_.dtype, [&](auto element) {
         scatter(call_, static_cast<decltype(element)*>(call_.grad), call_.grad_strides, block_,
-                logits_);
+                logits_, stream_);
       });
     });
   }
 
+  RJM_INLINE void group_gradient(int g, Int first, int classes) {
+    const Settings<Vec<Real>>& s = groups_.settings();
+    const int64_t pitch = shape_.pitch;
+    const RowGradient<V> row = groups_.scaled(state_[g]);
+    const V upstream = groups_.upstream(group_[g]);
+    const Mask pivot = group_[g].pivot, silent = groups_.silent(group_[g]);
+    Real* at = logits_ + g * kBand;
+    const auto finished = [&](V values) RJM_LAMBDA {
+      return ((values * upstream).template as<Ints<Real>>() & ~silent).template as<Vec<Real>>();
+    };
+    if (kPlain && lifts_pivots_ && call_.stage == Stage::kStep) {
+      Real at_pivots[kBand];
+      store_band(at_pivots, finished(row.pivot_gradient));
+      for (int c = 0; c < classes; ++c, at += pitch) {
+        store_band(at, finished(band_at(at) * row.coefficient));
+      }
+      for_each_pivot(g, [&](int lane, Real& value) RJM_LAMBDA { value = at_pivots[lane]; });
+      return;
+    }
+    for (int c = 0; c < classes; ++c, at += pitch) {
+      const Level<V> level = level_of<Capped>(band_at(at), s);
+      const V given = Soft && given_ != nullptr ? band_at(given_ + (at - logits_)) : V{};
+      const V share = Soft ? share_of(given, weight_of(first + c), s) : V{};
+      const V others = class_gradient<Soft>(row.shift - level.value, share, row, s);
+      const V values = choose(pivot == Groups::all(first + c), row.pivot_gradient, others);
+      store_band(at, finished(Capped ? values * level.slope : values));
+    }
+  }
+
+  // Visits each row's pivot in the tile. Rows with none get a place in the padding.
+  template <class Visit>
+  RJM_INLINE void for_each_pivot(int g, Visit visit) {
+    int32_t offsets[kBand];
+    const auto pitch = static_cast<int32_t>(shape_.pitch);
+    Int pivots[kBand];
+    std::memcpy(pivots, &group_[g].pivot, sizeof pivots);
+    for (int lane = 0; lane < kBand; ++lane)
+      offsets[lane] = static_cast<int32_t>(pivots[lane]) * pitch + lane;
+    Real* column = logits_ + g * kBand;
+#pragma GCC unroll 8
+    for (int lane = 0; lane < kBand; ++lane) visit(lane, column[offsets[lane]]);
+  }
+
   const Call call_;
-  RowGroups<Real, Soft> groups_;
+  Groups groups_;
   const TileShape shape_;
   const int64_t begin_, end_;
   Real* const logits_;  // becomes the exponentials if those are kept, and then the gradient
   Real* const given_;
-  const bool resident_, keeps_exps_;
+  const bool resident_;
+  // Pivots leave the tile before the sums and come back after the gradient, which is cheaper than
+  // a test at each class. The tile keeps the exponentials in between.
+  const bool lifts_pivots_;
+  const bool stream_;
 
   TileBlock block_{};
-  int count_ = 0;
-  Group<Real> group_[kMostGroups];
+  int count_ = 0;  // groups in this tile
+  typename Groups::Group group_[kMostGroups];
   RowSums<V> sums_[kMostGroups];
-  Totals<WideSum<Real>> wide_[kMostGroups];
-  RowState<V> state_[kMostGroups];
+  V pivot_given_[kMostGroups];
+  Totals<Wide> wide_[kMostGroups];
+  RowState<V> state_[kMostGroups] = {};
 };
 
 }  // namespace

@@ -7,27 +7,11 @@
 namespace rjm {
 namespace {
 
-#ifdef __clang__
-#define RJM_SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
-#else
-#define RJM_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, Words{__VA_ARGS__})
-#endif
-
-template <int... Lane>
-struct LaneList {};
-
-template <int Count, int... Lane>
-struct AllLanes : AllLanes<Count - 1, Count - 1, Lane...> {};
-
-template <int... Lane>
-struct AllLanes<0, Lane...> : LaneList<Lane...> {};
-
 // Within each quad of lanes, alternates runs of `Run` lanes from a and b, starting at `From`.
 template <int Run, int From, int... Lane>
 RJM_INLINE Floats interleave(Floats a, Floats b, LaneList<Lane...>) {
-  return RJM_SHUFFLE(a, b,
-                     (Lane / 4 * 4 + From + (Run == 1 ? Lane % 4 / 2 : Lane % 2) +
-                      Lane / Run % 2 * kLanes<float>)...);
+  return shuffle<(Lane / 4 * 4 + From + (Run == 1 ? Lane % 4 / 2 : Lane % 2) +
+                  Lane / Run % 2 * kLanes<float>)...>(a, b);
 }
 
 // Transposes each 4 x 4 block that the four vectors' quads make.
@@ -75,19 +59,25 @@ RJM_INLINE void store_quads(T* to, int64_t stride, Floats values) {
     const auto quads = bit_cast<ShortQuads>(Element<T>::pack(values));
     for (int k = 0; k < kQuads; ++k) store_bytes<uint64_t>(to + k * stride, quads[k]);
   } else {
-    typedef float Quad __attribute__((vector_size(16)));
-#pragma GCC unroll 4
-    for (int k = 0; k < kQuads; ++k) {
-      const Quad quad = {values[4 * k], values[4 * k + 1], values[4 * k + 2], values[4 * k + 3]};
-      store_bytes(to + k * stride, quad);
-    }
+#if defined(RJM_AVX512)
+    _mm_storeu_ps(to, _mm512_maskz_extractf32x4_ps(0xf, values, 0));
+    _mm_storeu_ps(to + stride, _mm512_maskz_extractf32x4_ps(0xf, values, 1));
+    _mm_storeu_ps(to + 2 * stride, _mm512_maskz_extractf32x4_ps(0xf, values, 2));
+    _mm_storeu_ps(to + 3 * stride, _mm512_maskz_extractf32x4_ps(0xf, values, 3));
+#elif defined(RJM_AVX2)
+    _mm256_storeu2_m128(to + stride, to, values);
+#else
+    float quads[kLanes<float>];
+    store(quads, values);
+    for (int k = 0; k < kQuads; ++k) std::memcpy(to + k * stride, quads + 4 * k, 4 * sizeof(T));
+#endif
   }
 }
 
 struct TileBlock {
   int64_t first_row, first_class;
   int rows, classes;
-  int pitch;  // reals from one class of the tile to the next; a vector more than the rows
+  int64_t pitch;  // reals from one class of the tile to the next; a vector more than the rows
 };
 
 // Calls move(offset in the tensor, offset in the tile, rows) for each run of evenly spaced rows.
@@ -110,7 +100,6 @@ RJM_INLINE int transposable_rows(const Strides& strides, int classes, int rows) 
   return suits ? rows - rows % kLanes<float> : 0;
 }
 
-// Lanes past the last row get finite values.
 template <class T>
 void gather(const Call& call, const T* tensor, const Strides strides, const TileBlock block,
             RealOf<T>* tile) {
@@ -120,9 +109,9 @@ void gather(const Call& call, const T* tensor, const Strides strides, const Tile
     const T* from = tensor + offset;
     const int transposed = transposable_rows<T>(strides, block.classes, rows);
     if constexpr (sizeof(RealOf<T>) == 4) {
-      for (int row = 0; row < transposed; row += width) {
-        for (int next = 0; next < block.classes; next += 4) {
-          const int c = lesser(next, block.classes - 4);
+      for (int next = 0; next < block.classes; next += 4) {
+        const int64_t c = lesser(next, block.classes - 4);
+        for (int64_t row = 0; row < transposed; row += width) {
           Floats v[4];
           for (int k = 0; k < 4; ++k) v[k] = load_quads(from + (row + k) * step + c, 4 * step);
           transpose_quads(v);
@@ -144,16 +133,16 @@ void gather(const Call& call, const T* tensor, const Strides strides, const Tile
 
 template <class T>
 void scatter(const Call& call, T* tensor, const Strides strides, const TileBlock block,
-             const RealOf<T>* tile) {
+             const RealOf<T>* tile, bool stream) {
   constexpr int width = kLanes<RealOf<T>>;
   const int64_t step = strides.inner;
   for_each_run(call, strides, block, [=](int64_t offset, int at, int rows) {
     T* to = tensor + offset;
     const int transposed = transposable_rows<T>(strides, block.classes, rows);
     if constexpr (sizeof(RealOf<T>) == 4) {
-      for (int row = 0; row < transposed; row += width) {
-        for (int next = 0; next < block.classes; next += 4) {
-          const int c = lesser(next, block.classes - 4);
+      for (int next = 0; next < block.classes; next += 4) {
+        const int64_t c = lesser(next, block.classes - 4);
+        for (int64_t row = 0; row < transposed; row += width) {
           Floats v[4];
           for (int k = 0; k < 4; ++k) v[k] = load(tile + (c + k) * block.pitch + at + row);
           transpose_quads(v);
@@ -165,6 +154,11 @@ void scatter(const Call& call, T* tensor, const Strides strides, const TileBlock
       T* plane = to + c * strides.classes;
       const RealOf<T>* from = tile + c * block.pitch + at;
       int row = transposed;
+      if (stream && reinterpret_cast<uintptr_t>(plane + row) % 64 == 0) {
+        for (const int end = rows - (rows - row) % (64 / int(sizeof(T))); row < end; row += width) {
+          stream_bytes(plane + row, Element<T>::pack(load(from + row)));
+        }
+      }
       for (; step == 1 && row + width <= rows; row += width) store(plane + row, load(from + row));
       for (; row < rows; row += width) {
         store_some(plane + row * step, load(from + row), lesser(width, rows - row), step);

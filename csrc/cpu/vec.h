@@ -76,6 +76,9 @@ RJM_INLINE To bit_cast(From value) {
   return load_bytes<To>(&value);
 }
 
+#define RJM_LAMBDA __attribute__((always_inline))
+#define RJM_NOINLINE __attribute__((noinline))
+
 template <class T>
 constexpr T lesser(T a, T b) {
   return b < a ? b : a;
@@ -86,11 +89,54 @@ constexpr T greater(T a, T b) {
   return a < b ? b : a;
 }
 
-template <class Real>
-RJM_INLINE Ints<Real> lane_numbers() {
-  Ints<Real> numbers{};
-  for (int lane = 0; lane < kLanes<Real>; ++lane) numbers[lane] = lane;
-  return numbers;
+template <int... Lane>
+struct LaneList {};
+
+template <int Count, int... Lane>
+struct AllLanes : AllLanes<Count - 1, Count - 1, Lane...> {};
+
+template <int... Lane>
+struct AllLanes<0, Lane...> : LaneList<Lane...> {};
+
+// Picks lanes from a and then b, numbered in one run.
+template <int... Pick, class V>
+RJM_INLINE V shuffle(V a, V b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, Pick...);
+#else
+  return __builtin_shuffle(a, b, decltype(a < b){Pick...});
+#endif
+}
+
+template <int Distance, class V, int... Lane>
+RJM_INLINE V swap_lanes(V values, LaneList<Lane...>) {
+  return shuffle<(Lane ^ Distance)...>(values, values);
+}
+
+// Combines all the lanes; lane 0 has the result.
+template <int Distance = 1, class V, class Combine>
+RJM_INLINE V fold(V values, Combine combine) {
+  constexpr int lanes = sizeof values / sizeof values[0];
+  if constexpr (Distance == lanes) {
+    return values;
+  } else {
+    return fold<2 * Distance>(combine(values, swap_lanes<Distance>(values, AllLanes<lanes>{})),
+                              combine);
+  }
+}
+
+template <int Half>
+RJM_INLINE Doubles widen_half(Floats values) {
+#if defined(RJM_AVX512)
+  return _mm512_maskz_cvtps_pd(0xff, _mm512_maskz_extractf32x8_ps(0xff, values, Half));
+#elif defined(RJM_AVX2)
+  return _mm256_cvtps_pd(_mm256_extractf128_ps(values, Half));
+#else
+  Doubles wide{};
+  for (int lane = 0; lane < kLanes<double>; ++lane)
+    wide[lane] = values[Half * kLanes<double> + lane];
+  return wide;
+#endif
 }
 
 // larger(a, b) is NaN if b is, and may be either if only a is.

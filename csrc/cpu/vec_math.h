@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../common/row_math.h"
-#include "vec.h"
+#include "band.h"
 
 namespace rjm {
 namespace {
@@ -26,9 +26,9 @@ struct Series<double> {
   static constexpr int kMantissaBits = 52, kBias = 1023, kLogTerms = 11;
   // Taylor: ln(2)^k / k!.
   static constexpr double kExp2[] = {
-      0.6931471805599453,     0.24022650695910072,    0.05550410866482158,    0.009618129107628477,
-      0.0013333558146428443,  0.0001540353039338161,  1.5252733804059841e-05, 1.321548679014431e-06,
-      1.01780860092397e-07,   7.054911620801123e-09,  4.4455382718708116e-10, 2.5678435993488206e-11,
+      0.6931471805599453,    0.24022650695910072,   0.05550410866482158,    0.009618129107628477,
+      0.0013333558146428443, 0.0001540353039338161, 1.5252733804059841e-05, 1.321548679014431e-06,
+      1.01780860092397e-07,  7.054911620801123e-09, 4.4455382718708116e-10, 2.5678435993488206e-11,
       1.3691488853904128e-12};
   static constexpr const auto& kFastExp2 = kExp2;
 };
@@ -36,16 +36,27 @@ struct Series<double> {
 template <class R>
 struct VectorMath {
   using Real = R;
-  using V = Vec<Real>;
-  using Bits = typename Simd<Real>::Bits;
-  using S = Series<Real>;
+  static RJM_INLINE Vec<Real> splat(Real value) { return value - Vec<Real>{}; }
+};
 
-  static RJM_INLINE V splat(Real value) { return value - V{}; }
+// Single vectors only hold settings; the mathematics is done on bands.
+template <>
+struct Math<Floats> : VectorMath<float> {};
+
+template <>
+struct Math<Doubles> : VectorMath<double> {};
+
+template <class Part, int N>
+struct Math<Band<Part, N>> {
+  using Real = typename Math<Part>::Real;
+  using V = Band<Part, N>;
+
+  static RJM_INLINE V splat(Real value) { return Math<Part>::splat(value); }
   static RJM_INLINE V fma(V a, V b, V c) { return fused(a, b, c); }
-  static RJM_INLINE V abs(V x) { return bit_cast<V>(bit_cast<Bits>(x) & ~sign_bit()); }
+  static RJM_INLINE V abs(V x) { return value_of(bits_of(x) & ~sign_bit()); }
 
   static RJM_INLINE V copysign(V magnitude, V sign) {
-    return bit_cast<V>(bit_cast<Bits>(abs(magnitude)) | (bit_cast<Bits>(sign) & sign_bit()));
+    return value_of(bits_of(abs(magnitude)) | (bits_of(sign) & sign_bit()));
   }
 
   static RJM_INLINE V exp2(V x) {
@@ -56,21 +67,20 @@ struct VectorMath {
   static RJM_INLINE ExpPair<V> exp2_pair(V x) {
     const Split parts = split(x);
     const V excess = polynomial(parts.fraction, S::kExp2) * parts.fraction;
-    return {fma(excess, parts.scale, parts.scale), fma(excess, parts.scale, parts.scale - Real(1))};
+    return {fma(excess, parts.scale, parts.scale),
+            fma(excess, parts.scale, parts.scale - splat(1))};
   }
 
   // For finite x above -1.
   static RJM_INLINE V log1p(V x) {
     // 1 + x = 2^exponent * mantissa, with the mantissa within a factor of sqrt(2) of 1.
-    const V sum = x + Real(1);
-    const Bits one = bit_cast<Bits>(splat(1));
-    const Bits offset = one - bit_cast<Bits>(splat(Real(0.7071067811865476)));
-    const Bits biased = (bit_cast<Bits>(sum) + offset) >> S::kMantissaBits;
-    const V exponent = bit_cast<V>(biased | bit_cast<Bits>(splat(kWhole))) - (kWhole + S::kBias);
-    const V mantissa = bit_cast<V>(bit_cast<Bits>(sum) - (biased << S::kMantissaBits) + one);
+    const Bits sum = bits_of(x + splat(1)), one = bits_of(splat(1));
+    const Bits biased = (sum + (one - bits_of(splat(Real(0.7071067811865476))))) >> mantissa_bits();
+    const V exponent = value_of(biased | bits_of(splat(kWhole))) - splat(kWhole + S::kBias);
+    const V mantissa = value_of(sum - (biased << mantissa_bits()) + one);
     // With no exponent, x itself has the digits that the sum lost.
-    const V excess = exponent == V{} ? x : mantissa - Real(1);
-    const V ratio = excess / (excess + Real(2)), square = ratio * ratio;
+    const V excess = choose(exponent == V{}, x, mantissa - splat(1));
+    const V ratio = excess / (excess + splat(2)), square = ratio * ratio;
     V series = splat(Real(2) / (2 * S::kLogTerms - 1));
 #pragma GCC unroll 16
     for (int k = S::kLogTerms - 1; k > 0; --k) {
@@ -80,6 +90,9 @@ struct VectorMath {
   }
 
  private:
+  using S = Series<Real>;
+  using PartBits = typename Simd<Real>::Bits;
+  using Bits = Band<PartBits, N>;
   // From here up, a real's last place is 1.
   static constexpr Real kWhole = static_cast<Real>(uint64_t{1} << S::kMantissaBits);
 
@@ -87,15 +100,19 @@ struct VectorMath {
     V scale, fraction;  // 2^x = scale * 2^fraction
   };
 
-  static RJM_INLINE Bits sign_bit() { return bit_cast<Bits>(splat(Real(-0.0))); }
+  static RJM_INLINE Bits bits_of(V x) { return x.template as<PartBits>(); }
+  static RJM_INLINE V value_of(Bits bits) { return bits.template as<Part>(); }
+  static RJM_INLINE Bits sign_bit() { return bits_of(splat(Real(-0.0))); }
+  static RJM_INLINE Bits mantissa_bits() { return PartBits{} + S::kMantissaBits; }
 
   // The sum rounds x to an integer and leaves it, biased, in the low bits. At the floor that is 0,
   // so the scale is exactly 0; a NaN lives on in the fraction.
   static RJM_INLINE Split split(V x) {
-    constexpr Real rounder = Real(1.5) * kWhole + S::kBias;
+    const V rounder = splat(Real(1.5) * kWhole + S::kBias);
     x = larger(splat(-S::kBias), x);
     const V rounded = x + rounder;
-    return {bit_cast<V>(bit_cast<Bits>(rounded) << S::kMantissaBits), x - (rounded - rounder)};
+    const V fraction = x - (rounded - rounder);
+    return {value_of(bits_of(rounded) << mantissa_bits()), fraction};
   }
 
   template <int Count>
@@ -107,40 +124,59 @@ struct VectorMath {
   }
 };
 
-template <>
-struct Math<Floats> : VectorMath<float> {};
-
-template <>
-struct Math<Doubles> : VectorMath<double> {};
-
 // Lane-wise sums in double, so that long rows and large batches do not drift.
 template <class Real>
-struct WideSum {
-  double lanes[kLanes<Real>];
+struct WideSum;
 
-  RJM_INLINE void add(Vec<Real> values) {
-    for (int lane = 0; lane < kLanes<Real>; ++lane) lanes[lane] += values[lane];
-  }
+template <>
+struct WideSum<double> {
+  Doubles lanes;
 
-  RJM_INLINE Vec<Real> narrow() const {
-    Vec<Real> values{};
-    for (int lane = 0; lane < kLanes<Real>; ++lane) values[lane] = static_cast<Real>(lanes[lane]);
-    return values;
-  }
-
+  RJM_INLINE void add(Doubles values) { lanes += values; }
+  RJM_INLINE Doubles narrow() const { return lanes; }
   RJM_INLINE double total() const {
-    double even = 0, odd = 0;
-    for (int lane = 0; lane < kLanes<Real>; lane += 2) {
-      even += lanes[lane];
-      odd += lanes[lane + 1];
-    }
-    return even + odd;
+    return fold(lanes, [](Doubles a, Doubles b) { return a + b; })[0];
   }
 };
 
-template <bool Soft, class Real>
-RJM_INLINE void accumulate(Totals<WideSum<Real>>& wide, const Totals<Vec<Real>>& block) {
-  for_each_total<Soft>(wide, block, [](WideSum<Real>& sum, Vec<Real> part) { sum.add(part); });
+template <>
+struct WideSum<float> {
+  WideSum<double> low, high;
+
+  RJM_INLINE void add(Floats values) {
+    low.add(widen_half<0>(values));
+    high.add(widen_half<1>(values));
+  }
+
+  RJM_INLINE Floats narrow() const {
+    Floats values{};
+    for (int lane = 0; lane < kLanes<double>; ++lane) {
+      values[lane] = static_cast<float>(low.lanes[lane]);
+      values[lane + kLanes<double>] = static_cast<float>(high.lanes[lane]);
+    }
+    return values;
+  }
+
+  RJM_INLINE double total() const { return WideSum<double>{low.lanes + high.lanes}.total(); }
+};
+
+// The same for a band, whose lanes stay apart.
+template <class Real, int N>
+struct WideBandSum {
+  WideSum<Real> part[N];
+
+  RJM_INLINE void add(Band<Vec<Real>, N> values) { RJM_EACH_PART(N) part[k].add(values.part[k]); }
+
+  RJM_INLINE Band<Vec<Real>, N> narrow() const {
+    Band<Vec<Real>, N> values;
+    RJM_EACH_PART(N) values.part[k] = part[k].narrow();
+    return values;
+  }
+};
+
+template <class V, int N>
+RJM_INLINE V add_parts(Band<V, N> values) {
+  return values.combine_parts([](V a, V b) RJM_LAMBDA { return a + b; });
 }
 
 }  // namespace

@@ -1,8 +1,8 @@
 // The kernel for rows whose classes are adjacent in memory. A thread owns whole rows, and its
 // lanes run along the classes.
 //
-// A row comes from memory once: it is prefetched while the one before it is summed, and the
-// passes for its maximum, its sums and its gradient then find it in cache.
+// A row comes from memory once. While it is summed, block by block, the next row is fetched and
+// an earlier row's gradient is written, so reading, arithmetic and writing all overlap.
 #pragma once
 
 #include "row_groups.h"
@@ -10,13 +10,11 @@
 namespace rjm {
 namespace {
 
-// Every load is a whole vector inside the row, so a row must hold one.
-constexpr int64_t kFewestWideClasses = 48;
-extern "C" char* getenv(const char*);
-inline int knob(const char* n, int d) { const char* v = getenv(n); int r = 0; if (!v) return d; while (*v) r = r * 10 + *v++ - '0'; return r; }
+// Below this the tiles are faster. Every load is a whole band inside the row, so it must hold one.
+constexpr int64_t kFewestWideClasses = 192;
 
 inline bool suits_wide_rows(const Call& call) {
-  return call.classes >= knob("K_MIN", kFewestWideClasses) && call.logit_strides.classes == 1 &&
+  return call.classes >= kFewestWideClasses && call.logit_strides.classes == 1 &&
          (call.grad == nullptr || call.grad_strides.classes == 1) &&
          (call.probabilities == nullptr || call.probability_strides.classes == 1);
 }
@@ -24,23 +22,30 @@ inline bool suits_wide_rows(const Call& call) {
 template <class T, bool Soft, bool Capped>
 class WideRows {
   using Real = RealOf<T>;
-  using V = Vec<Real>;
+  using Part = Vec<Real>;
+  static constexpr int kParts = band_parts<Real, Capped>();
+  using V = Band<Part, kParts>;  // classes of one row
+  using Mask = typename V::Mask;
   using Int = typename Simd<Real>::Int;
-  static constexpr int kWidth = kLanes<Real>;
-  // Classes that are summed in Real before the sum moves to double.
-  static constexpr int64_t kBlock = 128 * kWidth;
-  static constexpr int kLine = 64 / sizeof(T);
+  using Groups = RowGroups<Real, 2, Soft>;
+  using Rows = typename Groups::V;  // one value for each row of a group
+  static constexpr int kBand = V::kSize, kLine = 64 / sizeof(T);
+  // Also as many as are summed in Real before the sum moves to double.
+  static constexpr int64_t kBlock = 1024;
+  static_assert(kBand <= kFewestWideClasses && kLine <= kFewestWideClasses);
 
  public:
-  // Short rows go through each pass together, so that they share the once-a-row mathematics.
+  // Short rows share the once-a-row mathematics.
   static int rows_together(const Call& call) {
-    return static_cast<int>(lesser<int64_t>(kWidth, greater<int64_t>(1, knob("K_TOG", 8192) / call.classes)));
+    return static_cast<int>(lesser<int64_t>(Rows::kSize, greater<int64_t>(1, 8192 / call.classes)));
   }
 
-  // The single step keeps its exponentials, if that is all that the gradient needs.
+  // The single step keeps one exponential a class, if the gradient needs no more and they fit a
+  // cache: exp(gap), or for soft targets its square root.
   static size_t scratch_bytes(const Call& call) {
-    const bool keep = !Soft && !Capped && call.stage == Stage::kStep && call.classes <= knob("K_KEEP", 1 << 18);
-    return keep ? static_cast<size_t>(rows_together(call) * call.classes) * sizeof(Real) : 0;
+    const bool keep = !Capped && (!Soft || make_settings<Part>(call).square_root) &&
+                      call.stage == Stage::kStep && call.classes <= 1 << 19;
+    return keep ? static_cast<size_t>(rows_together(call) * pitch(call.classes)) * sizeof(Real) : 0;
   }
 
   explicit WideRows(const Share& share)
@@ -50,16 +55,24 @@ class WideRows {
         begin_(share.begin),
         end_(share.end),
         exps_(static_cast<Real*>(share.scratch)),
-        stream_(kCanStream && knob("K_STREAM", 1) && share.call.grad != share.call.logits), prefetch_(knob("K_PF", 1)) {}
+        stream_(streams_gradient(share.call) && classes_ >= 16 * kLine) {}
 
   double run() {
     const int together = rows_together(call_);
     for (int64_t first = begin_; first < end_; first += together) {
-      Group<Real> group = groups_.open(first, int(lesser<int64_t>(together, end_ - first)));
-      const RowState<V> state =
-          call_.stage == Stage::kBackward ? groups_.saved_state(group) : forward(group);
-      if (call_.grad != nullptr) backward(group, state);
+      typename Groups::Group group;
+      groups_.open(group, first, static_cast<int>(lesser<int64_t>(together, end_ - first)));
+      RowState<Rows> state{};
+      if (call_.stage == Stage::kBackward) {
+        groups_.restore(group, state);
+      } else {
+        forward(group, state);
+      }
+      if (call_.grad == nullptr) continue;
+      flush();
+      queue(group, state);
     }
+    flush();
     if (stream_) finish_streaming();
     return groups_.loss();
   }
@@ -71,24 +84,53 @@ class WideRows {
     const Real* weight;
     const Real* real_given;  // at most one of these two is set
     const T* given;
+    Real* exps;
+    int64_t pivot;
+
+    RJM_INLINE bool has_given() const { return real_given != nullptr || given != nullptr; }
 
     RJM_INLINE V given_at(int64_t c) const {
-      return real_given != nullptr ? load(real_given + c) : given != nullptr ? load(given + c) : V{};
+      return real_given != nullptr ? load_band<kParts>(real_given + c)
+                                   : load_band<kParts>(given + c);
     }
 
-    RJM_INLINE V share_at(int64_t c, V given_here, const Settings<V>& s) const {
-      return share_of(given_here, weight != nullptr ? load(weight + c) : splat<V>(1), s);
+    RJM_INLINE V share_at(int64_t c, const Settings<Part>& s) const {
+      const V share = has_given() ? share_of(given_at(c), splat<V>(1), s) : V(s.spread);
+      return weight != nullptr ? share * load_band<kParts>(weight + c) : share;
     }
+
+    RJM_INLINE bool has_pivot_at(int64_t c) const { return uint64_t(pivot - c) < kBand; }
+    RJM_INLINE Mask pivot_at(int64_t c) const { return lanes() == all(pivot - c); }
   };
+
+  // A row whose gradient is still to be written, from class `done` on.
+  struct Pending {
+    Row row;
+    T* grad;
+    int64_t done;
+    Real shift, coefficient, pivot_gradient, power_scale, ce_weight, upstream;
+    bool silent;
+  };
+
+  static RJM_INLINE int64_t pitch(int64_t classes) { return (classes + 15) / 16 * 16; }
+  static RJM_INLINE Mask lanes() { return lane_numbers<Real, kParts>(); }
+  static RJM_INLINE Mask all(int64_t value) { return Ints<Real>{} + static_cast<Int>(value); }
+
+  // Where to load the band that holds class c without leaving the row.
+  RJM_INLINE int64_t window(int64_t c) const { return lesser(c, classes_ - kBand); }
 
   RJM_INLINE const T* logits_of(int64_t row) const {
     return static_cast<const T*>(call_.logits) + row_offset(call_, call_.logit_strides, row);
   }
 
-  RJM_INLINE Row row_at(int64_t index) const {
-    Row row{logits_of(index), static_cast<const Real*>(call_.weight), nullptr, nullptr};
+  RJM_INLINE Row row_of(const typename Groups::Group& group, int lane) const {
+    Row row{};
+    row.logits = logits_of(group.first + lane);
+    row.weight = static_cast<const Real*>(call_.weight);
+    row.pivot = group.pivot[lane];
+    if (!Capped && exps_ != nullptr) row.exps = exps_ + lane * pitch(classes_);
     if (Soft && call_.probabilities != nullptr) {
-      const int64_t offset = row_offset(call_, call_.probability_strides, index);
+      const int64_t offset = row_offset(call_, call_.probability_strides, group.first + lane);
       if (sizeof(T) < sizeof(Real) && call_.probability_dtype == call_.dtype) {
         row.given = static_cast<const T*>(call_.probabilities) + offset;
       } else {
@@ -98,186 +140,255 @@ class WideRows {
     return row;
   }
 
-  // Where to load the vector that holds class c without leaving the row.
-  RJM_INLINE int64_t window(int64_t c) const { return lesser(c, classes_ - kWidth); }
-
-  RJM_INLINE Real* exps_of(int lane) const {
-    return Soft || Capped || exps_ == nullptr ? nullptr : exps_ + lane * classes_;
-  }
-
-  RJM_INLINE RowState<V> forward(Group<Real>& group) {
-    const Settings<V>& s = groups_.settings();
+  RJM_INLINE void forward(typename Groups::Group& group, RowState<Rows>& state) {
     const bool probabilities = Soft && call_.probabilities != nullptr;
-    RowSums<V> sums{};
-    V given = splat<V>(1);
-    sums.pivot_level = minus_infinity<V>();
+    RowSums<Rows> sums{};
+    Rows given = splat<Rows>(1);
+    sums.pivot_level = minus_infinity<Rows>();
     for (int lane = 0; lane < group.count; ++lane) {
       const int64_t index = group.first + lane;
       if (group.pivot[lane] == kIgnored && call_.prediction == nullptr) continue;
-      const Row row = row_at(index);
-      const Real peak = maximum(row.logits);
+      const Real peak = maximum(logits_of(index));
       if (call_.prediction != nullptr) {
-        const int64_t best = first_best(row.logits, peak);
+        const Int best = first_best(logits_of(index), peak);
         call_.prediction[index] = best + call_.class_start;
-        if (probabilities) group.pivot[lane] = static_cast<Int>(best);
+        if (probabilities) group.pivot.set(lane, best);
       }
-      const int64_t pivot = group.pivot[lane];
-      if (pivot == kIgnored) continue;
-
-      const V top = level_of<Capped>(Math<V>::splat(peak), s).value;
-      const T* next = logits_of(lesser(index + 1, end_ - 1));
-      Totals<WideSum<Real>> totals{};
-      if (pivot > 0) add_classes(totals, row, next, 0, pivot, shift_of(top), exps_of(lane));
-      add_classes(totals, row, next, pivot + 1, classes_, shift_of(top), exps_of(lane));
-      for_each_total<Soft>(sums.totals, totals, [&](V& sum, const WideSum<Real>& wide) {
-        sum[lane] = static_cast<Real>(wide.total());
+      const Row row = row_of(group, lane);
+      if (row.pivot == kIgnored) continue;
+      if (row.pivot >= 0) {
+        sums.pivot_level.set(lane, scalar(row.logits + row.pivot));
+        if (probabilities) {
+          given.set(lane, row.given != nullptr ? scalar(row.given + row.pivot)
+                                               : row.real_given[row.pivot]);
+        }
+      }
+      sums.top.set(lane, peak);
+      const Totals<WideSum<Real>> totals = add_row(row, index, peak, pending_[lane]);
+      for_each_total<Soft>(sums.totals, totals, [&](Rows& sum, const WideSum<Real>& wide) {
+        sum.set(lane, static_cast<Real>(wide.total()));
       });
-      sums.top[lane] = top[0];
-      if (pivot >= 0) {
-        const int64_t at = window(pivot);
-        sums.pivot_level[lane] = level_of<Capped>(load(row.logits + at), s).value[pivot - at];
-        if (probabilities) given[lane] = row.given_at(at)[pivot - at];
-      }
+    }
+    if constexpr (Capped) {
+      sums.top = level_of<true>(sums.top, groups_.settings()).value;
+      sums.pivot_level = level_of<true>(sums.pivot_level, groups_.settings()).value;
     }
     if (probabilities) sums.totals.plain_mass += given;
-    sums.pivot_weight = groups_.pivot_weight(group, given);
-    return groups_.finish(group, sums);
+    groups_.finish(group, sums, given, state);
   }
 
-  RJM_INLINE Real maximum(const T* logits) const {
-    V best[4];
-    for (V& part : best) part = load(logits + classes_ - kWidth);
-    int64_t c = 0;
-    for (; c + 4 * kWidth <= classes_; c += 4 * kWidth) {
-      for (int k = 0; k < 4; ++k) best[k] = larger(best[k], load(logits + c + k * kWidth));
+  static RJM_INLINE Real scalar(const T* at) { return load_some(at, 1)[0]; }
+
+  RJM_NOINLINE Real maximum(const T* logits) const {
+    V peaks = load_band<kParts>(logits + classes_ - kBand);
+#pragma GCC unroll 2
+    for (int64_t c = 0; c < classes_ - kBand; c += kBand) {
+      peaks = larger(peaks, load_band<kParts>(logits + c));
     }
-    for (; c + kWidth <= classes_; c += kWidth) best[0] = larger(best[0], load(logits + c));
-    const V all = larger(larger(best[0], best[1]), larger(best[2], best[3]));
-    Real peak = all[0];
-    for (int lane = 1; lane < kWidth; ++lane) peak = greater<Real>(peak, all[lane]);
-    return peak;
+    const auto pick = [](Part a, Part b) RJM_LAMBDA { return larger(a, b); };
+    return fold(peaks.combine_parts(pick), pick)[0];
   }
 
   // As torch.argmax: the first NaN, or else the first class at the peak.
-  int64_t first_best(const T* logits, Real peak) const {
+  RJM_NOINLINE Int first_best(const T* logits, Real peak) const {
     constexpr Int kNone = INT32_MAX;
-    Ints<Real> first_peak = Ints<Real>{} + kNone, first_nan = first_peak;
-    for (int64_t c = classes_ - kWidth;; c = greater<int64_t>(0, c - kWidth)) {
-      const V values = load(logits + c);
-      const Ints<Real> numbers = lane_numbers<Real>() + static_cast<Int>(c);
-      first_peak = values == peak ? numbers : first_peak;
-      first_nan = values == values ? first_nan : numbers;
+    Mask at_peak = all(kNone), at_nan = all(kNone);
+    for (int64_t c = classes_ - kBand;; c = greater<int64_t>(0, c - kBand)) {
+      const V values = load_band<kParts>(logits + c);
+      const Mask numbers = lanes() + all(c);
+      at_peak = choose(values == Math<V>::splat(peak), numbers, at_peak);
+      at_nan = choose(values == values, at_nan, numbers);
       if (c == 0) break;
     }
-    Int at_peak = kNone, at_nan = kNone;
-    for (int lane = 0; lane < kWidth; ++lane) {
-      at_peak = lesser<Int>(at_peak, first_peak[lane]);
-      at_nan = lesser<Int>(at_nan, first_nan[lane]);
-    }
-    return at_nan != kNone ? at_nan : at_peak;
+    const auto least = [](Ints<Real> a, Ints<Real> b) RJM_LAMBDA { return a < b ? a : b; };
+    const Int first_nan = fold(at_nan.combine_parts(least), least)[0];
+    return first_nan != kNone ? first_nan : fold(at_peak.combine_parts(least), least)[0];
   }
 
-  // Adds classes [begin, end) to the totals.
-  void add_classes(Totals<WideSum<Real>>& totals, const Row row, const T* next, int64_t begin,
-                   int64_t end, V shift, Real* exps) const {
-    const Settings<V> s = groups_.settings();
-    const bool probabilities = row.given != nullptr || row.real_given != nullptr;
-    const auto add = [&](Totals<V>& block, int64_t c, auto only) __attribute__((always_inline)) {
-      const V below = shift - level_of<Capped>(load(row.logits + c), s).value;
+  // `earlier` shares this row's place for exponentials, so its writing keeps ahead.
+  RJM_INLINE Totals<WideSum<Real>> add_row(const Row& row, int64_t index, Real peak,
+                                           Pending& earlier) {
+    const V top = level_of<Capped>(Math<V>::splat(peak), groups_.settings()).value;
+    const T* next = logits_of(lesser(index + 1, end_ - 1));
+    Totals<WideSum<Real>> totals;
+    for_each_total<Soft>(totals, totals, [](WideSum<Real>& sum, auto&) { sum = WideSum<Real>{}; });
+    for (int64_t c = 0; c < classes_; c += kBlock) {
+      const int64_t stop = lesser(classes_, c + kBlock);
+      if (earlier.grad != nullptr) write_until(earlier, stop);
+      add_block(totals, row, next, c, stop, shift_of(top).part[0]);
+    }
+    return totals;
+  }
+
+  RJM_NOINLINE void add_block(Totals<WideSum<Real>>& totals, const Row& input, const T* next,
+                              int64_t begin, int64_t end, Part shift) const {
+    const Settings<Part>& s = groups_.settings();
+    const Row row = input;
+    Totals<Part> block{};
+    const auto below_at = [&](int64_t c) RJM_LAMBDA {
+      for (int k = 0; k < kBand; k += kLine) __builtin_prefetch(next + c + k, 0, 2);
+      return shift - level_of<Capped>(load_band<kParts>(row.logits + c), s).value;
+    };
+    // only(values, otherwise) leaves lanes out.
+    const auto add = [&](int64_t c, auto only) RJM_LAMBDA {
+      const V below = below_at(c);
+      V kept;
       if constexpr (Soft) {
-        const V given = row.given_at(c), kept = only(below, -minus_infinity<V>());
-        add_soft_class(block, kept, only(row.share_at(c, given, s), V{}), s);
-        if (probabilities) add_plain_class(block, kept, only(given, V{}));
+        Totals<V> terms = empty_terms();
+        if (row.has_given()) add_plain_class(terms, below, only(row.given_at(c), V{}));
+        const V share = only(row.share_at(c, s), V{});
+        kept = add_soft_class(terms, only(below, -minus_infinity<V>()), share, s);
+        add_terms(block, terms);
       } else {
-        const V exp = exp_of(below, s);
-        if (exps != nullptr) store(exps + c, exp);
-        block.others += only(exp, V{});
+        kept = exp_of(below, s);
+        block.others += add_parts(only(kept, V{}));
+      }
+      if (!Capped && row.exps != nullptr) {
+        store_band(row.exps + c, Soft ? only(kept, load_band<kParts>(row.exps + c)) : kept);
       }
     };
-    const auto all = [](V values, V) { return values; };
-
-    for (int64_t c = begin; c < end;) {
-      const int64_t stop = lesser(end, c + kBlock);
-      Totals<V> block{};
-      for (; c + kLine <= stop; c += kLine) {
-        __builtin_prefetch(next + c, 0, 2);
-#pragma GCC unroll 4
-        for (int k = 0; k < kLine; k += kWidth) add(block, c + k, all);
+    // Label smoothing alone gives every class one share, which can wait until the end.
+    const auto add_evenly = [&](int64_t c, int64_t stop) RJM_LAMBDA {
+      Settings<Part> fixed = s;
+      fixed.square_root = true;
+      Totals<Part> even{};
+      for (; c < stop; c += kBand) {
+        Totals<V> terms = empty_terms();
+        const V power = add_soft_class(terms, below_at(c), splat<V>(1), fixed);
+        if (row.exps != nullptr) store_band(row.exps + c, power);
+        add_terms(even, terms);
       }
-      for (; c + kWidth <= stop; c += kWidth) add(block, c, all);
-      if (c < stop) {
-        const int64_t at = window(c);
-        const Ints<Real> lanes = lane_numbers<Real>();
-        const Ints<Real> wanted = (lanes >= Int(c - at)) & (lanes < Int(stop - at));
-        add(block, at, [&](V values, V rest) { return wanted ? values : rest; });
+      block.others += even.others;
+      block.mass += even.mass * s.spread;
+      block.power += even.power * s.spread;
+      block.deficit += even.deficit * s.spread;
+      block.distance += even.distance * s.spread;
+    };
+
+    for (int64_t c = begin; c < end; c += kBand) {
+      // Whole bands, up to the pivot or the end, and then the band that holds that.
+      const int64_t limit = row.pivot >= c ? lesser(end, row.pivot) : end;
+      const int64_t stop = limit - (limit - c) % kBand;
+      if (Soft && !Capped && s.square_root && !row.has_given() && row.weight == nullptr) {
+        add_evenly(c, stop);
+      } else {
+        for (; c < stop; c += kBand) add(c, [](V values, V) RJM_LAMBDA { return values; });
+      }
+      c = stop;
+      if (c == end) break;
+      const int64_t at = window(c);
+      const Mask unwanted = (lanes() < all(c - at)) | row.pivot_at(at);
+      add(at,
+          [&](V values, V otherwise) RJM_LAMBDA { return choose(unwanted, otherwise, values); });
+    }
+    for_each_total<Soft>(totals, block, [](WideSum<Real>& sum, Part part) { sum.add(part); });
+  }
+
+  static RJM_INLINE void add_terms(Totals<Part>& sums, const Totals<V>& terms) {
+    for_each_total<Soft>(sums, terms, [](Part& sum, V term) RJM_LAMBDA { sum += add_parts(term); });
+  }
+
+  // Minus zero, because the compiler may drop an addition of that.
+  static RJM_INLINE Totals<V> empty_terms() {
+    const V none = splat<V>(-0.0);
+    return {none, none, none, none, none, none, none};
+  }
+
+  RJM_INLINE void queue(const typename Groups::Group& group, const RowState<Rows>& state) {
+    const RowGradient<Rows> rows = groups_.scaled(state);
+    const Rows upstream = groups_.upstream(group);
+    const auto silent = groups_.silent(group);
+    for (int lane = 0; lane < group.count; ++lane) {
+      T* grad =
+          static_cast<T*>(call_.grad) + row_offset(call_, call_.grad_strides, group.first + lane);
+      pending_[lane] = {row_of(group, lane),
+                        grad,
+                        0,
+                        rows.shift[lane],
+                        rows.coefficient[lane],
+                        rows.pivot_gradient[lane],
+                        rows.power_scale[lane],
+                        rows.ce_weight[lane],
+                        upstream[lane],
+                        silent[lane] != 0};
+      // A row's ends share their cache lines with other rows, so they are not streamed.
+      __builtin_prefetch(grad + classes_ - 1, 1, 3);
+    }
+  }
+
+  void flush() {
+    for (Pending& pending : pending_) {
+      if (pending.grad != nullptr) write_until(pending, classes_);
+    }
+  }
+
+  // Writes the gradient up to class `end` at least, and clears `grad` when all is written.
+  RJM_NOINLINE void write_until(Pending& pending, int64_t end) const {
+    if (pending.silent) {
+      std::memset(pending.grad, 0, static_cast<size_t>(classes_) * sizeof(T));
+      pending.grad = nullptr;
+      return;
+    }
+    const Settings<Part>& s = groups_.settings();
+    const Row row = pending.row;
+    const auto spread = [](Real value) RJM_LAMBDA { return Math<V>::splat(value); };
+    const RowGradient<V> factors{spread(pending.shift), spread(pending.coefficient),
+                                 spread(pending.pivot_gradient), spread(pending.power_scale),
+                                 spread(pending.ce_weight)};
+    const V upstream = spread(pending.upstream);
+    const auto gradient = [&](int64_t c) RJM_LAMBDA {
+      const bool kept = !Capped && row.exps != nullptr;
+      V values, slope{}, below{};
+      if (!kept) {
+        const Level<V> level = level_of<Capped>(load_band<kParts>(row.logits + c), s);
+        below = factors.shift - level.value;
+        slope = level.slope;
+      }
+      if constexpr (Soft) {
+        // The same exponential as in the sums, so that a kept one has the same bits.
+        const V power =
+            kept ? load_band<kParts>(row.exps + c) : Math<V>::exp2_pair(below * -s.q_unit_log2).exp;
+        const V exp = kept || s.square_root ? power * power : exp_of(below, s);
+        values = soft_gradient(exp, power, row.share_at(c, s), factors);
+      } else {
+        values = (kept ? load_band<kParts>(row.exps + c) : exp_of(below, s)) * factors.coefficient;
+      }
+      if (__builtin_expect(row.has_pivot_at(c), false)) {
+        values = choose(row.pivot_at(c), factors.pivot_gradient, values);
+      }
+      return (Capped ? values * slope : values) * upstream;
+    };
+
+    // Streaming covers whole cache lines only. Each class is written once, so `grad` may be the
+    // logits: lanes that were read after being overwritten are dropped.
+    T* const grad = pending.grad;
+    const bool stream = stream_;
+    const auto to_line = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(grad) % 64 / sizeof(T));
+    const int64_t head = stream ? to_line : 0;
+    const int64_t tail = classes_ - (classes_ - head) % greater(kBand, kLine);
+    int64_t c = pending.done;
+    while (c < end) {
+      if (c >= head && c < tail) {
+        for (const int64_t stop = lesser(end, tail); c < stop; c += kBand) {
+          const V values = gradient(c);
+          stream ? store_band<true>(grad + c, values) : store_band(grad + c, values);
+        }
+      } else {
+        const int64_t at = window(c), stop = lesser(c < head ? head : classes_, at + kBand);
+        store_lanes(grad + at, gradient(at), static_cast<int>(c - at), static_cast<int>(stop - at));
         c = stop;
       }
-      accumulate<Soft, Real>(totals, block);
     }
-  }
-
-  RJM_INLINE void backward(const Group<Real>& group, const RowState<V>& state) const {
-    const RowGradient<V> rows = groups_.scaled(group, state);
-    const Ints<Real> silent = groups_.silent(group);
-    for (int lane = 0; lane < group.count; ++lane) {
-      const int64_t index = group.first + lane;
-      T* grad = static_cast<T*>(call_.grad) + row_offset(call_, call_.grad_strides, index);
-      if (silent[lane]) {
-        std::memset(grad, 0, static_cast<size_t>(classes_) * sizeof(T));
-        continue;
-      }
-      const auto pick = [&](V values) { return Math<V>::splat(values[lane]); };
-      const RowGradient<V> factors{pick(rows.shift), pick(rows.coefficient),
-                                   pick(rows.pivot_gradient), pick(rows.power_scale),
-                                   pick(rows.ce_weight)};
-      write_gradient(row_at(index), factors, group.pivot[lane], exps_of(lane), grad);
-    }
-  }
-
-  void write_gradient(const Row row, const RowGradient<V> factors, int64_t pivot, const Real* exps,
-                      T* grad) const {
-    const Settings<V> s = groups_.settings();
-    // In place, the pivot's logit is gone by the time that its gradient is written.
-    V at_pivot = factors.pivot_gradient;
-    if (Capped && pivot >= 0) at_pivot *= level_of<true>(load_some(row.logits + pivot, 1), s).slope;
-
-    if (exps != nullptr) {
-      write_row(grad, [=](int64_t c) { return load(exps + c) * factors.coefficient; });
-    } else {
-      write_row(grad, [&](int64_t c) __attribute__((always_inline)) {
-        const Level<V> level = level_of<Capped>(load(row.logits + c), s);
-        const V share = Soft ? row.share_at(c, row.given_at(c), s) : V{};
-        const V value = class_gradient<Soft>(factors.shift - level.value, share, factors, s);
-        return Capped ? value * level.slope : value;
-      });
-    }
-    if (pivot >= 0) store_some(grad + pivot, at_pivot, 1);
-  }
-
-  // Aligned vectors, between two that overlap them. Those two are computed first, as `grad` may
-  // be the logits.
-  template <class Compute>
-  RJM_INLINE void write_row(T* grad, Compute compute) const {
-    const int64_t last = classes_ - kWidth;
-    const V head = compute(0), tail = compute(last);
-    int64_t c = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(grad) / sizeof(T) % kWidth);
-    if (stream_) {
-#pragma GCC unroll 2
-      for (; c <= last; c += kWidth) stream_bytes(grad + c, Element<T>::pack(compute(c)));
-    } else {
-#pragma GCC unroll 2
-      for (; c <= last; c += kWidth) store(grad + c, compute(c));
-    }
-    store(grad, head);
-    store(grad + last, tail);
+    pending.done = c;
+    if (c == classes_) pending.grad = nullptr;
   }
 
   const Call call_;
-  RowGroups<Real, Soft> groups_;
+  Groups groups_;
   const int64_t classes_, begin_, end_;
   Real* const exps_;
   const bool stream_;
-  const int prefetch_;
+  Pending pending_[Rows::kSize] = {};
 };
 
 }  // namespace

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import os
 import sys
 from pathlib import Path
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from . import record
-from .interface import Backend, Launch, target_range_error
+from .interface import Backend, Launch, Problem, Stage, target_range_error
 from .native import BackendUnavailableError, import_extension
 
 # From this size glibc always maps fresh pages, whose faults cost more than the kernel does.
@@ -63,6 +64,51 @@ class CpuBackend(Backend):
         if grad.nbytes >= _FRESH_PAGES_BYTES:
             self._kernels.advise_huge_pages(grad.data_ptr(), grad.nbytes)
         return grad
+
+    def backward(
+        self,
+        problem: Problem,
+        state: Tensor,
+        prediction: Tensor | None,
+        grad: Tensor,
+        upstream: float | Tensor,
+        holds_unit_gradient: bool = False,
+    ) -> None:
+        # The kernel multiplies by the upstream value last, so this gives its bits for half its
+        # traffic. A 16-bit gradient would be rounded twice.
+        if (
+            holds_unit_gradient
+            and grad.element_size() > 2
+            and math.isfinite(scale := float(upstream))
+        ):
+            grad.mul_(scale)
+        else:
+            super().backward(problem, state, prediction, grad, upstream, holds_unit_gradient)
+
+    def record_step(self, problem: Problem) -> bytes:
+        """Pack the single step of a reduced loss with index targets, for `replay`."""
+        return record.pack(Launch(Stage.STEP, problem, grad=torch.empty_like(problem.logits)))
+
+    def replay(
+        self,
+        packed: bytes,
+        logits: Tensor,
+        target: Tensor,
+        weight: Tensor | None,
+        loss: Tensor,
+        grad: Tensor,
+    ) -> bool:
+        """Run a recorded step on like tensors. Return False if a target is out of range."""
+        return self._kernels.replay(
+            packed,
+            self._variant,
+            self._parallel_for,
+            logits.data_ptr(),
+            target.data_ptr(),
+            0 if weight is None else weight.data_ptr(),
+            loss.data_ptr(),
+            grad.data_ptr(),
+        )
 
     def run(self, launch: Launch) -> None:
         bad_target = self._kernels.run(record.pack(launch), self._variant, self._parallel_for)

@@ -166,8 +166,6 @@ class Backend(abc.ABC):
         holds_unit_gradient: bool = False,
     ) -> None:
         """Write the gradient, unless `grad` holds that for an upstream value of 1 and it is 1."""
-        if holds_unit_gradient and grad.is_cpu and float(upstream) == 1.0:
-            return
         if grad.numel():
             self.run(
                 Launch(

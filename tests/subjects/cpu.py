@@ -24,7 +24,10 @@ def _served(label, compiler, flags, variant, emulator=()):
 
 
 def _sanitized(label, variant, *flags):
-    return _served(label, toolchain.find_compiler(), [*remote.SANITIZE, *flags], variant)
+    always_stream = "-DRJM_STREAM_FROM_BYTES=0"
+    return _served(
+        label, toolchain.find_compiler(), [*remote.SANITIZE, always_stream, *flags], variant
+    )
 
 
 def _sanitized_best():
@@ -47,7 +50,7 @@ def _emulated_neon():
 
 
 SUBJECTS = [
-    Subject("cpu", public=True),
+    Subject("cpu-best", name="cpu", public=True),
     *(
         Subject(f"cpu-{name}", make=functools.partial(CpuBackend, name))
         for name in CpuBackend().instruction_sets[1:]

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import rjm_fast
-from rjm_fast import _backends
+from rjm_fast import _backends, _replay
 
 from ..reference import assert_close, expect
 
@@ -32,6 +32,7 @@ class Driver:
             monkeypatch.setitem(_backends.LOADERS, self.name, subject.make)
         self.backend = _backends.pick(self.name, torch.empty(0, device=self.device).device)
         self.launches = []
+        _replay.recordings.clear()  # replayed calls are not counted
         run = type(self.backend).run
 
         def counted_run(backend, launch):

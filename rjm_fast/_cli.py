@@ -1,0 +1,150 @@
+"""The ``rjm-fast`` command."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import json
+import sys
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import _backends, _measure, _self_check
+from ._backends.interface import Backend
+from ._backends.native import BackendUnavailableError
+from ._checks import FLOAT_DTYPES
+from ._functional import rjm_loss
+
+_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_DTYPES}
+
+
+def _devices() -> list[torch.device]:
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_available() else ()
+    return [torch.device("cpu"), *(torch.device("cuda", index) for index in gpus)]
+
+
+def _info(_: argparse.Namespace) -> int:
+    stamp = _measure.stamp(torch.device("cpu"), backend="torch")
+    print(", ".join(f"{name} {version}" for name, version in stamp["versions"].items()))
+    print(f"{stamp['device']} ({stamp['system']})\n")
+    for name in _backends.LOADERS:
+        backend = _backends.load(name)
+        status = f"off: {backend}" if isinstance(backend, str) else f"on:  {backend.describe()}"
+        print(f"{name:<7}{status}")
+    print()
+    for device in _devices():
+        print(f"'auto' on {device} means {_backends.pick('auto', device).name!r}")
+    return 0
+
+
+def _check(_: argparse.Namespace) -> int:
+    mismatches = 0
+    for name in _backends.LOADERS:
+        backend = _backends.load(name)
+        if not isinstance(backend, Backend):
+            print(f"{name}: not checked, as it is off: {backend}")
+            continue
+        for device in _devices():
+            if refusal := backend.refusal(device):
+                print(f"{name} on {device}: not checked: {refusal}")
+                continue
+            findings = list(_self_check.findings(name, device))
+            failed = [finding for finding in findings if not finding.passed]
+            print(
+                f"{name} on {device}: {len(findings) - len(failed)} of {len(findings)} match float64"
+            )
+            for case, error, bound in failed:
+                print(f"  MISMATCH {case}: relative error {error:.2g}, at most {bound:.2g} allowed")
+            mismatches += len(failed)
+    return 1 if mismatches else 0
+
+
+def _bench(arguments: argparse.Namespace) -> int:
+    shape = [size for word in arguments.shape for size in word]
+    if len(shape) < 2:
+        raise ValueError("the shape needs rows and classes, as in: rjm-fast bench 2048 32000")
+    device = arguments.device or _devices()[:2][-1]
+    if not 0 <= arguments.label_smoothing <= 1:
+        raise ValueError(f"--label-smoothing must be in [0, 1], got {arguments.label_smoothing}")
+    logits = torch.randn(shape, device=device, dtype=_DTYPES[arguments.dtype], requires_grad=True)
+    target = torch.randint(shape[1], shape[:1] + shape[2:], device=device)
+    stamp = _measure.stamp(logits.device, arguments.backend)
+
+    def trial(loss: Callable[..., Tensor]) -> Callable[[], object]:
+        fresh = logits.clone()  # a model's output is no leaf, and may be overwritten
+        smoothing = arguments.label_smoothing
+        return lambda: torch.autograd.grad(loss(fresh, target, label_smoothing=smoothing), logits)
+
+    ours = functools.partial(rjm_loss, backend=arguments.backend)
+    losses: dict[str, Callable[..., Tensor]] = {
+        "F.cross_entropy": F.cross_entropy,
+        "rjm_loss": ours,
+        "rjm_loss, inplace_backward": functools.partial(ours, inplace_backward=True),
+    }
+    trials = {name: functools.partial(trial, loss) for name, loss in losses.items()}
+    repeats = _measure.repeats_within_memory(logits.nbytes)
+    seconds = _measure.time_interleaved(trials, device, arguments.rounds, repeats)
+    peaks = {name: _measure.peak_bytes(each, device) for name, each in trials.items()}
+    if arguments.json:
+        results = [{"name": n, "seconds": seconds[n], "peak_bytes": peaks[n]} for n in trials]
+        case = {"shape": shape, "dtype": arguments.dtype}
+        print(json.dumps({"format": 1, "machine": stamp, **case, "results": results}, indent=2))
+        return 0
+    print(f"{' x '.join(map(str, shape))} {arguments.dtype}, forward and backward")
+    print(f"{stamp['device']}; {stamp['backend']}; torch {torch.__version__}\n")
+    print(f"{'':<28}{'ms':>10}{'speed-up':>10}{'extra MiB':>11}")
+    for name, peak in peaks.items():
+        speed_up = seconds["F.cross_entropy"] / seconds[name]
+        memory = "n/a" if peak is None else f"{peak / 2**20:.0f}"
+        print(f"{name:<28}{seconds[name] * 1e3:>10.3f}{speed_up:>9.1f}x{memory:>11}")
+    return 0
+
+
+def positive_integer(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"expected a positive integer, got {text!r}")
+    return int(text)
+
+
+def _sizes(text: str) -> list[int]:
+    words = text.lower().replace("x", " ").replace(",", " ").split()
+    return [positive_integer(word) for word in words]
+
+
+def usable_device(text: str) -> torch.device:
+    try:
+        return torch.empty(0, device=text).device
+    except (AssertionError, ImportError, RuntimeError) as error:
+        reason = str(error).splitlines()[0]
+        raise argparse.ArgumentTypeError(f"torch cannot use {text!r} here: {reason}") from error
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="rjm-fast", description="Inspect and try rjm_fast.")
+    commands = parser.add_subparsers(required=True, metavar="command")
+    info = commands.add_parser("info", help="list the backends, and say why any is off")
+    info.set_defaults(run=_info)
+    check = commands.add_parser("check", help="compare every available backend with float64")
+    check.set_defaults(run=_check)
+    bench = commands.add_parser("bench", help="time your shape beside cross entropy")
+    bench.set_defaults(run=_bench)
+    bench.add_argument("shape", nargs="+", type=_sizes, help="N C [d1 ...], or as 2048x32000")
+    bench.add_argument("--dtype", choices=_DTYPES, default="float32")
+    bench.add_argument("--device", type=usable_device, help="default: the first GPU, or cpu")
+    bench.add_argument("--backend", choices=["auto", *_backends.LOADERS], default="auto")
+    bench.add_argument("--label-smoothing", type=float, default=0.0)
+    bench.add_argument("--rounds", type=positive_integer, default=7)
+    bench.add_argument("--json", action="store_true", help="print JSON in place of a table")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        return arguments.run(arguments)
+    except (BackendUnavailableError, ValueError) as error:
+        print(f"rjm-fast: {error}", file=sys.stderr)
+        return 2

@@ -1,0 +1,114 @@
+"""Times and weighs loss computations side by side, on any device."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import platform
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from . import __version__, _backends
+
+# Prepares one call, untimed, and returns it.
+Trial = Callable[[], Callable[[], object]]
+
+_SHORTEST_SAMPLE_SECONDS = 0.005
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def _sample(trial: Trial, device: torch.device, repeats: int) -> float:
+    calls = [trial() for _ in range(repeats)]
+    synchronize(device)
+    start = time.perf_counter()
+    for call in calls:
+        call()
+    synchronize(device)
+    return (time.perf_counter() - start) / repeats
+
+
+def repeats_within_memory(trial_bytes: int) -> int:
+    """Return how many calls to time together, if each holds this much while it waits."""
+    return min(max((2 << 30) // max(trial_bytes, 1), 1), 100)
+
+
+def time_interleaved(
+    trials: Mapping[str, Trial], device: torch.device, rounds: int, most_repeats: int
+) -> dict[str, float]:
+    """Return median seconds a call. Trials take turns, so that a busy moment slows them all."""
+    repeats = {}
+    for name, trial in trials.items():
+        _sample(trial, device, 1)  # compiles and allocates
+        enough = int(_SHORTEST_SAMPLE_SECONDS / _sample(trial, device, 1))
+        repeats[name] = min(max(enough, 1), most_repeats)
+    samples: dict[str, list[float]] = {name: [] for name in trials}
+    for _ in range(rounds):
+        for name, trial in trials.items():
+            samples[name].append(_sample(trial, device, repeats[name]))
+    return {name: statistics.median(values) for name, values in samples.items()}
+
+
+def _resident_bytes(field: str) -> int:
+    status = Path("/proc/self/status").read_text()
+    return int(status.split(f"{field}:")[1].split()[0]) * 1024
+
+
+def peak_bytes(trial: Trial, device: torch.device) -> int | None:
+    """Return the most memory that one call adds, or None where that cannot be read.
+
+    On a CPU it is resident memory, which includes what kernels allocate outside torch.
+    """
+    call = trial()
+    if device.type == "cuda":
+        synchronize(device)
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        call()
+        return torch.cuda.max_memory_allocated(device) - before
+    if device.type != "cpu":
+        return None
+    try:
+        ctypes.CDLL(None).malloc_trim(0)  # freed pages must not count as already resident
+        Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+        before = _resident_bytes("VmRSS")
+    except (AttributeError, IndexError, OSError, TypeError):
+        return None
+    call()
+    return max(_resident_bytes("VmHWM") - before, 0)
+
+
+def _processor() -> str:
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def stamp(device: torch.device, backend: str = "auto") -> dict[str, Any]:
+    """Describe the hardware and software that a figure was measured on."""
+    versions = {"rjm_fast": __version__, "torch": str(torch.__version__)}
+    if device.type == "cuda":
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions["triton"] = metadata.version("triton")
+    return {
+        "date": time.strftime("%Y-%m-%d"),
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else _processor(),
+        "device_type": device.type,
+        "threads": torch.get_num_threads(),
+        "cores": os.cpu_count(),
+        "backend": _backends.pick(backend, device).describe(),
+        "system": f"{platform.system()} {platform.machine()}",
+        "versions": {**versions, "python": platform.python_version()},
+    }

@@ -1,0 +1,119 @@
+"""The CPU kernel at sizes where threads, streaming stores and memory matter."""
+
+import concurrent.futures
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from rjm_fast import _measure, rjm_loss, rjm_loss_and_grad
+
+from .reference import assert_close, expect
+from .samples import LAYOUTS, make_case
+from .subjects.subject import assert_same
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        ((90, 50257), torch.float32),
+        ((8500, 1001), torch.bfloat16),
+        ((4, 21, 230, 232), torch.float32),
+    ],
+    ids=str,
+)
+def test_gradients_large_enough_to_be_streamed(threads, shape, dtype):
+    logits, target, _ = make_case(shape, dtype)
+    expected = expect(logits, target)
+    threads(3)
+    loss, grad = rjm_loss_and_grad(logits, target, backend="cpu")
+    assert_close(loss, expected.loss)
+    assert_close(grad, expected.grad)
+    threads(1)
+    unaligned = LAYOUTS["unaligned"](torch.empty_like(logits))
+    assert_same(rjm_loss_and_grad(logits, target, out=unaligned, backend="cpu")[1], grad)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+def test_a_mean_over_millions_of_rows_does_not_drift(backend):
+    row, rows = torch.tensor([[0.3, -0.2]], dtype=torch.float16), 5_000_000
+    target = torch.zeros(rows, dtype=torch.long)
+    loss = rjm_loss(row.expand(rows, 2), target, torch.tensor([0.1, 1.0]), backend=backend)
+    assert_close(loss, expect(row, target[:1]).loss)
+
+
+def test_the_first_bad_target_of_a_large_batch_is_named(threads):
+    threads(3)
+    target = torch.zeros(200_000, dtype=torch.long)
+    target[150_000], target[-1] = 7, 9
+    with pytest.raises(IndexError, match="target 7 "):
+        rjm_loss(torch.zeros(200_000, 2), target, backend="cpu")
+
+
+def test_python_threads_may_call_at_once():
+    cases = [make_case((200, 1000), seed=seed)[:2] for seed in range(8)]
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        grads = list(pool.map(lambda case: rjm_loss_and_grad(*case, backend="cpu")[1], cases))
+    for grad, case in zip(grads, cases, strict=True):
+        assert_close(grad, expect(*case).grad)
+
+
+_COUNT_THREADS = """
+import os, torch, rjm_fast
+torch.set_num_threads(1)
+logits, target = torch.zeros(512, 4000), torch.zeros(512, dtype=torch.long)
+for threads in (1, 3):
+    torch.set_num_threads(threads)
+    ready = len(os.listdir("/proc/self/task"))
+    rjm_fast.rjm_loss(logits, target, backend="cpu")
+    print(len(os.listdir("/proc/self/task")) - ready)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_it_starts_as_many_threads_as_torch_is_given():
+    environment = {**os.environ, "MKL_DYNAMIC": "false"}
+    output = subprocess.check_output([sys.executable, "-c", _COUNT_THREADS], env=environment)
+    assert output.split() == [b"0", b"2"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("shape", [(640, 32000), (4, 80, 256, 256)], ids=str)
+@pytest.mark.parametrize(("inplace", "gradients"), [(False, 1), (True, 0)])
+def test_memory_beyond_the_logits(shape, inplace, gradients):
+    leaf = torch.zeros(shape, requires_grad=True)
+    target = torch.zeros(shape[:1] + shape[2:], dtype=torch.long)
+
+    def trial():
+        logits = leaf.clone()
+        options = {"inplace_backward": inplace, "backend": "cpu"}
+        return lambda: torch.autograd.grad(rjm_loss(logits, target, **options) / 4, logits)
+
+    trial()()
+    used = _measure.peak_bytes(trial, leaf.device) / leaf.nbytes
+    assert used == pytest.approx(gradients, abs=0.1)
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize(
+    "shape", [(65536, 50257), (2**27 + 64, 17), (130, 17, 1000, 1000)], ids=str
+)
+def test_more_than_2_to_the_31_elements(shape):
+    logits = torch.zeros(shape, dtype=torch.bfloat16)
+    target = torch.zeros(shape[:1] + shape[2:], dtype=torch.long)
+    last = slice(-3, None) if len(shape) == 2 else slice(-1, None)
+    logits[last], target[last], _ = make_case(logits[last].shape, torch.bfloat16)
+    expected = expect(logits[last], target[last], reduction="none")
+    loss, grad = rjm_loss_and_grad(logits, target, out=logits, reduction="none", backend="cpu")
+    assert_close(loss[last], expected.loss)
+    assert_close(grad[last], expected.grad)
+    assert_close(grad[:1], expect(torch.zeros_like(grad[:1]), target[:1], reduction="sum").grad)
