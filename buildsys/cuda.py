@@ -88,8 +88,8 @@ def is_wanted(compiler: Sequence[str]) -> bool:
     return reason is None
 
 
-def build(folder: Path, compiler: Sequence[str]) -> Path:
-    """Build the module in `folder` and return its path."""
+def describe(plan: Plan, compiler: Sequence[str]) -> Path:
+    """Add the module's steps to `plan`, and return where they will leave it."""
     nvcc = _nvcc(compiler)
     supported = re.findall(r"compute_(\d+)", _output(nvcc[0], "--list-gpu-arch"))
     try:
@@ -112,7 +112,7 @@ def build(folder: Path, compiler: Sequence[str]) -> Path:
     binding = [*host, "-Os", *toolchain.python_includes()]
     binding.append(f'-DRJM_ARCHITECTURES="{" ".join(map(str, targets))}"')
 
-    plan, sources = Plan(folder), CSRC / "cuda"
+    sources = CSRC / "cuda"
     objects = [
         *(plan.compile(sources / "kernels.cu", x, [*device, f"-DRJM_DTYPE={x}"]) for x in DTYPES),
         plan.compile(sources / "driver.cu", "driver", device),
@@ -122,6 +122,12 @@ def build(folder: Path, compiler: Sequence[str]) -> Path:
     # The runtime is static and hidden, so it neither needs nor disturbs the one that torch loads.
     link = [*nvcc, "-shared", "--cudart=static", "--no-device-link"]
     link += ["-Xlinker", "-s,--exclude-libs,ALL"]
-    module = plan.link(objects, "_cuda_kernels.so", link)
+    return plan.link(objects, "_cuda_kernels.so", link)
+
+
+def build(folder: Path, compiler: Sequence[str]) -> Path:
+    """Build the module in `folder` and return its path."""
+    plan = Plan(folder)
+    module = describe(plan, compiler)
     plan.run()
     return module

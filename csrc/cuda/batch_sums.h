@@ -62,6 +62,7 @@ RJM_DEVICE double divisor_of(const Job<Real>& job) {
   }
   if (call.targets == nullptr) return static_cast<double>(row_count(call));
   BatchSum sum{0};
+  RJM_NO_UNROLL
   for (int part = threadIdx.x % kWarp; part < job.plan.divisor_parts; part += kWarp) {
     sum.value += load(job.divisor_parts() + part);
   }

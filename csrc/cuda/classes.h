@@ -65,21 +65,25 @@ struct Partial {
 };
 
 // Throughout, `logits` are those of the classes first, first + step, ...
-template <class T, bool Soft>
+template <class T, Variant Kind>
 class RowClasses {
  public:
+  static constexpr bool kSoft = Kind == Variant::kSoft;
+  static constexpr int kMostThreads = most_threads(Kind, sizeof(T) == 8);
   using Real = RealOf<T>;
-  using Part = Partial<Real, Soft>;
+  using Part = Partial<Real, kSoft>;
   static_assert(sizeof(Part) == kPartialReals * sizeof(Real));
 
   RJM_DEVICE RowClasses(const Call& call, const Settings<Real>& settings, const Row& row)
-      : call_(call), s_(settings), row_(row) {}
+      : call_(call), s_(settings), row_(row) {
+    if (has_probabilities())
+      given_at_ = position_of(call, row.number).offset(call.probability_strides);
+  }
 
-  RJM_DEVICE bool has_probabilities() const { return Soft && call_.probabilities != nullptr; }
+  RJM_DEVICE bool has_probabilities() const { return kSoft && call_.probabilities != nullptr; }
 
-  // A softcap is a branch for each few classes rather than a kernel of its own.
   RJM_DEVICE Real level(Real logit) const {
-    return call_.softcap > 0 ? level_of<true>(logit, s_).value : logit;
+    return is_capped() ? level_of<true>(logit, s_).value : logit;
   }
 
   // The sums of `part` are relative to `top`. Makes them relative to a peak at least as high.
@@ -90,7 +94,7 @@ class RowClasses {
       part.sums.pivot_share = 0;
     }
     const Real higher = level(peak.logit);
-    if (higher != top) raise_shift<Soft>(part.sums.totals, higher - top, s_);
+    if (higher != top) raise_shift<kSoft>(part.sums.totals, higher - top, s_);
     top = higher;
     part.peak = peak;
   }
@@ -102,7 +106,7 @@ class RowClasses {
       rebase(part, top, peak);
     }
     Several<Real, N>& levels = logits;
-    if (call_.softcap > 0) {
+    if (is_capped()) {
       RJM_UNROLL
       for (Real& value : levels.at) value = level_of<true>(value, s_).value;
     }
@@ -111,7 +115,7 @@ class RowClasses {
     Totals<Real> few{};
     const Real shift = shift_of(top);
     Several<Real, N> shares{};
-    if constexpr (Soft) {
+    if constexpr (kSoft) {
       const Several<Real, N> given = given_of<N>(first, step);
       shares = shares_of(given, first, step);
       if (has_probabilities()) {
@@ -127,27 +131,27 @@ class RowClasses {
     });
     RJM_UNROLL
     for (int k = 0; k < N; ++k) {
-      if constexpr (Soft) {
+      if constexpr (kSoft) {
         add_soft_class(few, shift - levels.at[k], shares.at[k], s_);
       } else {
         few.others += exp_of(shift - levels.at[k], s_);
       }
     }
-    for_each_total<Soft>(part.sums.totals, few, [](Real& sum, Real value) { sum += value; });
+    for_each_total<kSoft>(part.sums.totals, few, [](Real& sum, Real value) { sum += value; });
   }
 
   template <int N>
   RJM_DEVICE Several<Real, N> gradient(const RowGradient<Real>& factors,
                                        const Several<Real, N>& logits, int first, int step) const {
     Several<Real, N> shares{};
-    if constexpr (Soft) shares = shares_of(given_of<N>(first, step), first, step);
+    if constexpr (kSoft) shares = shares_of(given_of<N>(first, step), first, step);
     Several<Real, N> values;
-    if (call_.softcap > 0) {
+    if (is_capped()) {
       RJM_UNROLL
       for (int k = 0; k < N; ++k) {
         const Level<Real> level = level_of<true>(logits.at[k], s_);
         const Real plain =
-            class_gradient<Soft>(factors.shift - level.value, shares.at[k], factors, s_);
+            class_gradient<kSoft>(factors.shift - level.value, shares.at[k], factors, s_);
         values.at[k] =
             (first + k * step == row_.pivot ? factors.pivot_gradient : plain) * level.slope;
       }
@@ -155,7 +159,7 @@ class RowClasses {
       RJM_UNROLL
       for (int k = 0; k < N; ++k) {
         values.at[k] =
-            class_gradient<Soft>(factors.shift - logits.at[k], shares.at[k], factors, s_);
+            class_gradient<kSoft>(factors.shift - logits.at[k], shares.at[k], factors, s_);
       }
       at_class<N>(row_.pivot, first, step, [&](int k) { values.at[k] = factors.pivot_gradient; });
     }
@@ -163,6 +167,8 @@ class RowClasses {
   }
 
  private:
+  RJM_DEVICE bool is_capped() const { return kSoft ? call_.softcap > 0 : Kind == Variant::kCapped; }
+
   template <int N, class Visit>
   static RJM_DEVICE void at_class(int wanted, int first, int step, Visit visit) {
     if (wanted < first || wanted - first >= N * step) return;
@@ -195,7 +201,7 @@ class RowClasses {
   RJM_DEVICE Several<Real, N> given_of(int first, int step) const {
     if (!has_probabilities()) return {};
     const Strides& strides = call_.probability_strides;
-    const int64_t at = row_.position.offset(strides) + first * strides.classes;
+    const int64_t at = given_at_ + first * strides.classes;
     if (sizeof(T) < sizeof(Real) && call_.probability_dtype == call_.dtype) {
       return load_several<N>(static_cast<const T*>(call_.probabilities) + at,
                              step * strides.classes);
@@ -219,6 +225,7 @@ class RowClasses {
   const Call& call_;
   const Settings<Real>& s_;
   const Row& row_;
+  int64_t given_at_ = 0;
 };
 
 }  // namespace

@@ -50,6 +50,7 @@ struct Position {
   }
 };
 
+// Worked out where it is needed: keeping it would take four registers.
 RJM_DEVICE Position position_of(const Call& call, int64_t row) {
   if (row < call.inner) return {0, row};
   const int64_t outer = row / call.inner;
@@ -61,7 +62,6 @@ constexpr int kInAnotherSlice = -1, kIgnored = -2, kOutOfRange = -3, kNoRow = -4
 
 struct Row {
   int64_t number;
-  Position position;
   int pivot;       // with probability targets, unknown until the sums are merged
   int begin, end;  // the classes of this block's slice
 
@@ -78,7 +78,7 @@ RJM_DEVICE int pivot_among_these_classes(const Call& call, int64_t overall) {
 RJM_DEVICE Row open_row(const Call& call, const Plan& plan, int64_t number, int slice) {
   const int begin = slice * plan.slice_classes;
   const int end = begin + lesser(plan.slice_classes, static_cast<int>(call.classes) - begin);
-  if (number >= row_count(call)) return {number, {0, 0}, kNoRow, begin, end};
+  if (number >= row_count(call)) return {number, kNoRow, begin, end};
   int pivot = kInAnotherSlice;
   if (call.targets != nullptr) {
     const int64_t target = load(call.targets + number);
@@ -86,7 +86,7 @@ RJM_DEVICE Row open_row(const Call& call, const Plan& plan, int64_t number, int 
   } else if (call.stage == Stage::kBackward) {
     pivot = pivot_among_these_classes(call, load(call.prediction + number));
   }
-  return {number, position_of(call, number), pivot, begin, end};
+  return {number, pivot, begin, end};
 }
 
 }  // namespace

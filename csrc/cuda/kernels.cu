@@ -18,11 +18,13 @@ using Kernel = void (*)(ThisJob);
 
 constexpr int kSharedBytesWithoutAsking = 48 << 10;
 
-Kernel row_kernel_for(Form form, bool soft) {
-  if (form == Form::kWideRows) {
-    return soft ? row_kernel<WideRows<Logit, true>> : row_kernel<WideRows<Logit, false>>;
-  }
-  return soft ? row_kernel<RowTiles<Logit, true>> : row_kernel<RowTiles<Logit, false>>;
+template <template <class, Variant> class Layout>
+Kernel row_kernel_for(Variant variant) {
+  // In the order of Variant.
+  const Kernel kernels[] = {row_kernel<Layout<Logit, Variant::kPlain>>,
+                            row_kernel<Layout<Logit, Variant::kCapped>>,
+                            row_kernel<Layout<Logit, Variant::kSoft>>};
+  return kernels[static_cast<int>(variant)];
 }
 
 ThisJob make_job(const Call& call, const Plan& plan) {
@@ -57,7 +59,8 @@ void Kernels<Type>::launch(const Call& call, const Plan& plan, const Limits& lim
     start(kernel, blocks, threads, threads / kWarp * kScratchBytesPerWarp);
   };
 
-  const Kernel rows = row_kernel_for(plan.form, is_soft(call));
+  const Kernel rows = plan.form == Form::kWideRows ? row_kernel_for<WideRows>(variant_of(call))
+                                                   : row_kernel_for<RowTiles>(variant_of(call));
   if (plan.shared_bytes > kSharedBytesWithoutAsking) {
     // Always the device's limit, so that one host thread never lowers it under another.
     check(cudaFuncSetAttribute(rows, cudaFuncAttributeMaxDynamicSharedMemorySize,

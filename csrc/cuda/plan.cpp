@@ -8,16 +8,22 @@
 namespace rjm {
 namespace {
 
-// Kernels count classes in 32 bits, and step past the last by less than the margin.
-constexpr int64_t kMostClasses = (int64_t{1} << 31) - (1 << 20);
+// Offsets and row numbers have 64 bits. Classes and a grid's work are counted in 32, and loops step
+// past the last by less than this leaves.
+constexpr int64_t kMostCounted = (int64_t{1} << 31) - (1 << 24);
 // Each block adds up all parts of the divisor, and merges all slices of its rows.
 constexpr int64_t kMostDivisorParts = 128, kTargetsPerPart = 2048, kMostSlices = 1024;
 // Shorter runs of adjacent bytes waste the memory's bursts.
 constexpr int kLeastRunBytes = 64, kLeastWideTeam = 128 / kPackBytes, kLeastPositions = 8;
-constexpr int kThreadsThatFillAMultiprocessor = 1024;
 constexpr int kReservedSharedBytes = 1024;  // by the driver, for each block
 
 int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+int as_count(int64_t count, const char* what) {
+  if (count >= 1 && count <= kMostCounted) return static_cast<int>(count);
+  throw std::invalid_argument("the CUDA kernels take 1 to " + std::to_string(kMostCounted) + " " +
+                              what + ", got " + std::to_string(count));
+}
 
 int element_bytes(DType dtype) {
   return dtype == DType::kFloat64 ? 8 : dtype == DType::kFloat32 ? 4 : 2;
@@ -33,7 +39,8 @@ class Planner {
         limits_(limits),
         strides_(call.logit_strides),
         size_(element_bytes(call.dtype)),
-        pack_(kPackBytes / size_) {}
+        pack_(kPackBytes / size_),
+        most_threads_(std::min(limits.block_threads, most_threads(variant_of(call), size_ == 8))) {}
 
   Plan make() {
     const bool few = call_.classes <= tuning_.few_classes;
@@ -53,8 +60,7 @@ class Planner {
   void lay_wide_rows() {
     plan_.form = Form::kWideRows;
     const int width = strides_.classes == 1 ? pack_ : 1;
-    const int most = std::min({tuning_.most_row_threads, limits_.block_threads,
-                               most_wide_threads(is_soft(call_), size_ == 8)});
+    const int most = std::min(tuning_.most_row_threads, most_threads_);
     const auto seat_for = [&](int64_t classes) {
       int team = kLeastWideTeam;
       while (team < most && int64_t{team} * tuning_.packs_per_thread * width < classes) team *= 2;
@@ -74,7 +80,7 @@ class Planner {
 
   void lay_tiles() {
     plan_.form = Form::kRowTiles;
-    const int threads = std::min({tuning_.block_threads, limits_.block_threads, kMostTileThreads});
+    const int threads = std::min(tuning_.block_threads, most_threads_);
     const int least_rows = plan_.class_major ? kLeastRunBytes / size_ : 1;
     seat(1, threads);
     const int aim = std::min(tuning_.tile_bytes, spare_shared_bytes());
@@ -100,14 +106,16 @@ class Planner {
     plan_.team = team;
     plan_.threads = threads;
     plan_.rows_per_block = threads / team;
-    plan_.row_groups = divide_up(row_count(call_), plan_.rows_per_block);
+    plan_.row_groups =
+        as_count(divide_up(row_count(call_), plan_.rows_per_block), "groups of rows");
   }
 
   // Splits rows so that no float sum is long enough to drift, and so that few rows fill the GPU.
   void slice(int classes_at_a_time) {
     const int64_t longest = int64_t{tuning_.longest_run} * plan_.team * classes_at_a_time;
     int64_t slices = divide_up(call_.classes, longest);
-    if (plan_.row_groups * 100 < int64_t{limits_.multiprocessors} * tuning_.split_below_percent) {
+    if (int64_t{plan_.row_groups} * 100 <
+        int64_t{limits_.multiprocessors} * tuning_.split_below_percent) {
       const int64_t rows = std::min<int64_t>(plan_.rows_per_block, row_count(call_));
       const int64_t affordable = call_.classes * rows / tuning_.shortest_slice;
       const int64_t filling = divide_up(2 * limits_.multiprocessors, plan_.row_groups);
@@ -138,10 +146,10 @@ class Planner {
 
   void lay_grid() {
     // A launch that most likely finds nothing to do should end in one wave.
-    const int64_t each = call_.skip_unit_upstream ? kThreadsThatFillAMultiprocessor / plan_.threads
+    const int64_t each = call_.skip_unit_upstream ? most_threads_ / plan_.threads
                                                   : tuning_.blocks_per_multiprocessor;
-    plan_.blocks =
-        static_cast<int>(std::min(plan_.row_groups * plan_.slices, each * limits_.multiprocessors));
+    const int64_t pieces = as_count(int64_t{plan_.row_groups} * plan_.slices, "slices of rows");
+    plan_.blocks = static_cast<int>(std::min(pieces, each * limits_.multiprocessors));
   }
 
   void lay_workspace() {
@@ -163,7 +171,7 @@ class Planner {
   const Tuning& tuning_;
   const Limits& limits_;
   const Strides& strides_;
-  const int size_, pack_;
+  const int size_, pack_, most_threads_;
   Plan plan_{};
 };
 
@@ -186,7 +194,7 @@ Tuning checked_tuning(const TuningValues& values) {
   require("held_bytes", t.held_bytes, 0, kLarge);
   require("few_classes", t.few_classes, 0, kLarge);
   require("tile_bytes", t.tile_bytes, 0, kLarge);
-  require("blocks_per_multiprocessor", t.blocks_per_multiprocessor, 1, 1 << 16);
+  require("blocks_per_multiprocessor", t.blocks_per_multiprocessor, 1, 1 << 12);
   require("split_below_percent", t.split_below_percent, 0, kLarge);
   require("shortest_slice", t.shortest_slice, 1, kLarge);
   require("longest_run", t.longest_run, 1, kLarge);
@@ -204,10 +212,7 @@ Call with_inner_rows(Call call) {
 }
 
 Plan make_plan(const Call& call, const Tuning& tuning, const Limits& limits) {
-  if (call.classes < 1 || call.classes > kMostClasses) {
-    throw std::invalid_argument("the CUDA kernels take 1 to " + std::to_string(kMostClasses) +
-                                " classes, got " + std::to_string(call.classes));
-  }
+  as_count(call.classes, "classes");
   return Planner(call, tuning, limits).make();
 }
 

@@ -14,10 +14,21 @@ constexpr int kPackBytes = 16;
 constexpr int kTileBatch = 4;             // classes that a thread of a tile takes at a time
 constexpr int kScratchBytesPerWarp = 96;  // shared memory for reductions, ahead of the logits
 constexpr int kPartialReals = 11;         // what a slice of a row leaves in the workspace
-constexpr int kMostTileThreads = 512;
 
-// The other kernels need more than the 64 registers that a thread of a full block can have.
-constexpr int most_wide_threads(bool soft, bool float64) { return soft || float64 ? 512 : 1024; }
+enum class Form : int { kWideRows, kRowTiles };
+
+// Each has its own kernels, so that the default loss does not pay for the others' registers. The
+// soft ones test for a softcap as they go.
+enum class Variant : int { kPlain, kCapped, kSoft };
+
+inline Variant variant_of(const Call& call) {
+  return is_soft(call) ? Variant::kSoft : call.softcap > 0 ? Variant::kCapped : Variant::kPlain;
+}
+
+// A multiprocessor's 64K registers give these threads 64, 128 or 255 each: enough not to spill.
+constexpr int most_threads(Variant variant, bool float64) {
+  return float64 ? 256 : variant == Variant::kPlain ? 1024 : 512;
+}
 
 // `Settings` in rjm_fast/_backends/cuda.py explains each, and holds the values.
 struct Tuning {
@@ -34,13 +45,11 @@ struct Limits {
   int multiprocessors, block_threads, shared_bytes;
 };
 
-enum class Form : int { kWideRows, kRowTiles };
-
 struct Plan {
   Form form;
   int blocks, threads, shared_bytes;
   int team, rows_per_block;  // a team of adjacent threads, a power of two, owns a row
-  int64_t row_groups;        // of rows_per_block rows each
+  int row_groups;            // of rows_per_block rows each
   int slices, slice_classes;
   int held;          // in shared memory: packs of each wide row, or classes of a tile
   bool class_major;  // in a tile, a class's positions are adjacent, not a row's classes

@@ -25,6 +25,13 @@ RJM_DEVICE void store(T* to, const T& value) {
   *to = value;
 }
 
+// exp2f without its three instructions for subnormal results, which the CPU kernel drops too.
+RJM_DEVICE float flushing_exp2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
 RJM_DEVICE char* shared_memory() {
   extern __shared__ uint4 rjm_shared_packs[];
   return reinterpret_cast<char*>(rjm_shared_packs);

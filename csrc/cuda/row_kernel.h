@@ -16,20 +16,22 @@ class RowWork {
   using Real = typename Layout::Real;
   using Classes = typename Layout::Classes;
   using Part = typename Classes::Part;
-  static constexpr bool kSoft = Layout::kSoft;
+  static constexpr bool kSoft = Classes::kSoft;
 
  public:
-  RJM_DEVICE RowWork(const Job<Real>& job, const Settings<Real>& settings, int64_t group, int slice)
+  RJM_DEVICE RowWork(const Job<Real>& job, int group, int slice)
       : job_(job),
         call_(job.call),
-        s_(settings),
         team_{job.plan.team},
         slice_(slice),
-        row_(open_row(call_, job.plan, group * job.plan.rows_per_block + team_.number(), slice)) {}
+        row_(open_row(call_, job.plan, int64_t{group} * job.plan.rows_per_block + team_.number(),
+                      slice)) {}
 
   // Returns what this thread adds to the loss.
   RJM_DEVICE Real run(Real inverse_divisor) {
-    const Classes classes(call_, s_, row_);
+    // Only soft targets need q for each class; otherwise it would hold registers for nothing.
+    const Settings<Real> class_settings = kSoft ? current_settings(job_) : job_.settings;
+    const Classes classes(call_, class_settings, row_);
     Layout layout(job_, row_, classes);
     Real loss = 0;
     RowState<Real> state{};
@@ -63,7 +65,7 @@ class RowWork {
       const Real upstream = number_or_load(job_.upstream, call_.upstream_per_row && row_.exists()
                                                               ? upstreams + row_.number
                                                               : upstreams);
-      layout.write_gradient(scale_state(state, upstream * inverse_divisor, s_),
+      layout.write_gradient(scale_state(state, upstream * inverse_divisor, class_settings),
                             !row_.is_counted() || inverse_divisor == 0);
     }
     return loss;
@@ -107,7 +109,8 @@ class RowWork {
     } else if (row_.pivot >= 0) {
       const Real* const weights = static_cast<const Real*>(call_.weight);
       sums.pivot_level = part.sums.pivot_level;
-      sums.pivot_weight = share_of<Real>(1, weights ? load(weights + row_.pivot) : 1, s_);
+      sums.pivot_weight =
+          share_of<Real>(1, weights ? load(weights + row_.pivot) : 1, job_.settings);
     }
     if (writes && call_.prediction != nullptr) {
       store(call_.prediction + row_.number, part.peak.index + call_.class_start);
@@ -117,7 +120,8 @@ class RowWork {
       return {};
     }
 
-    FinishedRow<Real> done = finish_row<kSoft>(sums, classes.has_probabilities(), s_);
+    FinishedRow<Real> done =
+        finish_row<kSoft>(sums, classes.has_probabilities(), current_settings(job_));
     if (!row_.is_counted() || row_.pivot == kOutOfRange) {
       const Real fill = row_.is_counted() ? not_a_number<Real>() : 0;
       done = {fill, fill, {fill, fill, fill, fill}};
@@ -145,7 +149,6 @@ class RowWork {
 
   const Job<Real>& job_;
   const Call& call_;
-  const Settings<Real>& s_;
   const Team team_;
   const int slice_;
   Row row_;
@@ -165,7 +168,7 @@ RJM_DEVICE Real inverse_divisor_of(const Job<Real>& job) {
 }
 
 template <class Layout>
-__global__ void __launch_bounds__(Layout::kMostThreads)
+__global__ void __launch_bounds__(Layout::Classes::kMostThreads, 1)
     row_kernel(const __grid_constant__ Job<typename Layout::Real> job) {
   using Real = typename Layout::Real;
   const Call& call = job.call;
@@ -175,17 +178,16 @@ __global__ void __launch_bounds__(Layout::kMostThreads)
   if (job.phase == Phase::kSumSlices && static_cast<int>(blockIdx.x) < plan.divisor_parts) {
     count_targets(job);
   }
-  const Settings<Real> settings = current_settings(job);
   const Real inverse_divisor = inverse_divisor_of(job);
 
   // First slices come first, so a row's loss falls to the same block with or without a gradient.
   const int slices = job.phase == Phase::kMergeSlices && call.grad == nullptr ? 1 : plan.slices;
   double loss = 0;
   RJM_NO_UNROLL
-  for (int64_t work = blockIdx.x; work < slices * plan.row_groups; work += gridDim.x) {
-    const int slice = work < plan.row_groups ? 0 : static_cast<int>(work / plan.row_groups);
-    const int64_t group = work - slice * plan.row_groups;
-    loss += RowWork<Layout>(job, settings, group, slice).run(inverse_divisor);
+  for (int work = blockIdx.x; work < slices * plan.row_groups; work += gridDim.x) {
+    const int slice = work < plan.row_groups ? 0 : work / plan.row_groups;
+    const int group = work - slice * plan.row_groups;
+    loss += RowWork<Layout>(job, group, slice).run(inverse_divisor);
   }
   if (plan.loss_parts > 0 && job.phase != Phase::kSumSlices) {
     store_block_part(job.loss_parts(), loss);

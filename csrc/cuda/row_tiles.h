@@ -12,21 +12,14 @@
 namespace rjm {
 namespace {
 
-template <class Element, bool IsSoft>
+template <class T, Variant Kind>
 class RowTiles {
  public:
-  using T = Element;
   using Real = RealOf<T>;
-  using Classes = RowClasses<T, IsSoft>;
-  static constexpr bool kSoft = IsSoft;
-  static constexpr int kMostThreads = kMostTileThreads;
+  using Classes = RowClasses<T, Kind>;
 
   RJM_DEVICE RowTiles(const Job<Real>& job, const Row& row, const Classes& classes)
-      : call_(job.call), plan_(job.plan), team_{job.plan.team}, row_(row), classes_(classes) {
-    const int64_t first = row.number - team_.number(), left = row_count(call_) - first;
-    rows_ = left < plan_.rows_per_block ? static_cast<int>(left) : plan_.rows_per_block;
-    corner_ = position_of(call_, first);
-  }
+      : call_(job.call), plan_(job.plan), team_{job.plan.team}, row_(row), classes_(classes) {}
 
   RJM_DEVICE void sum(typename Classes::Part& part, Real& top, bool wanted) {
     RJM_NO_UNROLL
@@ -57,6 +50,7 @@ class RowTiles {
   }
 
  private:
+  RJM_DEVICE int64_t first_row() const { return row_.number - team_.number(); }
   RJM_DEVICE int class_pitch() const { return plan_.class_major ? plan_.pitch : 1; }
 
   // Class c of the chunk, in this thread's row.
@@ -79,16 +73,22 @@ class RowTiles {
   }
 
   // The chunk in a tensor with these strides. With no runs, each thread moves its own classes.
-  RJM_DEVICE Runs runs_in(const Strides& strides) const {
+  RJM_DEVICE Runs runs_in(const Strides& strides, const Position& corner) const {
+    const int64_t left = row_count(call_) - first_row();
+    const int rows = left < plan_.rows_per_block ? static_cast<int>(left) : plan_.rows_per_block;
     const bool evenly_spaced =
-        corner_.inner + rows_ <= call_.inner || strides.outer == call_.inner * strides.inner;
+        corner.inner + rows <= call_.inner || strides.outer == call_.inner * strides.inner;
     const bool adjacent = (plan_.class_major ? strides.inner : strides.classes) == 1;
-    Runs runs = plan_.class_major ? Runs{width_, rows_, strides.classes, plan_.pitch}
-                                  : Runs{rows_, width_, strides.inner, plan_.pitch};
+    Runs runs = plan_.class_major ? Runs{width_, rows, strides.classes, plan_.pitch}
+                                  : Runs{rows, width_, strides.inner, plan_.pitch};
     if (runs.stride == runs.length && runs.pitch == runs.length) {
       runs = {1, runs.count * runs.length, 0, 0};
     }
-    return evenly_spaced && adjacent && runs.length >= kPerPack<T> ? runs : Runs{};
+    return evenly_spaced && adjacent && Walks<T>::cover(runs) ? runs : Runs{};
+  }
+
+  RJM_DEVICE Walk own_classes(const Strides& strides) const {
+    return {team_.lane(), width_, team_.size, 0, class_pitch(), strides.classes};
   }
 
   RJM_DEVICE int64_t chunk_offset(const Position& position, const Strides& strides) const {
@@ -100,18 +100,19 @@ class RowTiles {
     const T* const logits = static_cast<const T*>(call_.logits);
     begin_ = begin;
     width_ = lesser(plan_.held, row_.end - begin);
-    const T* const corner = logits + chunk_offset(corner_, strides);
+    const Position first = position_of(call_, first_row());
+    const T* const corner = logits + chunk_offset(first, strides);
     tile_ = shared_after_scratch<T>() + skew_of(corner);
 
     __syncthreads();  // everyone is done with the last chunk
-    const Runs runs = runs_in(strides);
+    const Runs runs = runs_in(strides, first);
     if (runs.count > 0) {
-      copy_in(tile_, corner, runs);
+      // The plan's pitch aligns the tile as the logits are, run for run.
+      walk_in<Pack>(tile_, corner, Walks<T>::packs(corner, runs));
+      walk_in<T>(tile_, corner, Walks<T>::singles(corner, runs));
     } else if (row_.exists()) {
-      const T* const from = logits + chunk_offset(row_.position, strides);
-      move_each(
-          team_.lane(), width_, team_.size, [&](int c) { return load(from + c * strides.classes); },
-          [&](int c, T logit) { store(own(c), logit); });
+      walk_in<T>(own(0), logits + chunk_offset(position_of(call_, row_.number), strides),
+                 own_classes(strides));
     }
     __syncthreads();  // the chunk is whole
   }
@@ -119,16 +120,16 @@ class RowTiles {
   RJM_DEVICE void flush() const {
     const Strides& strides = call_.grad_strides;
     T* const grad = static_cast<T*>(call_.grad);
+    const Position first = position_of(call_, first_row());
     __syncthreads();  // the gradient is whole
-    const Runs runs = runs_in(strides);
+    const Runs runs = runs_in(strides, first);
     if (runs.count > 0) {
-      copy_out(tile_, grad + chunk_offset(corner_, strides), runs);
+      T* const corner = grad + chunk_offset(first, strides);
+      walk_out<Pack>(tile_, corner, Walks<T>::packs(corner, runs));
+      walk_out<T>(tile_, corner, Walks<T>::singles(corner, runs));
     } else if (row_.exists()) {
-      T* const to = grad + chunk_offset(row_.position, strides);
-      RJM_NO_UNROLL
-      for (int c = team_.lane(); c < width_; c += team_.size) {
-        store(to + c * strides.classes, load(own(c)));
-      }
+      walk_out<T>(own(0), grad + chunk_offset(position_of(call_, row_.number), strides),
+                  own_classes(strides));
     }
   }
 
@@ -137,8 +138,6 @@ class RowTiles {
   const Team team_;
   const Row& row_;
   const Classes& classes_;
-  int rows_;
-  Position corner_;  // of the tile's first row
   // The chunk in shared memory.
   int begin_ = -1, width_ = 0;
   T* tile_ = nullptr;

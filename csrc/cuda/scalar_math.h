@@ -16,7 +16,14 @@ struct Math<float> {
   static RJM_INLINE float max(float a, float b) { return ::fmaxf(a, b); }
   static RJM_INLINE float copysign(float size, float sign) { return ::copysignf(size, sign); }
   static RJM_INLINE float log1p(float x) { return ::log1pf(x); }
-  static RJM_INLINE float exp2(float x) { return ::exp2f(x); }
+
+  static RJM_INLINE float exp2(float x) {
+#if defined(__CUDACC__) && !defined(__CUDA_ARCH__)
+    return ::exp2f(x);  // nvcc's host pass, which never calls it
+#else
+    return flushing_exp2(x);
+#endif
+  }
 
   static RJM_INLINE ExpPair<float> exp2_pair(float x) {
     // A Chebyshev fit of (2^x - 1) / x on [-1, 0], where subtracting 1 would lose digits.

@@ -13,111 +13,97 @@ struct Runs {
   int pitch;
 };
 
-// Calls put(i, get(i)) for i = first, first + step, ... below end, several gets ahead of the puts.
-template <class Get, class Put>
-RJM_DEVICE void move_each(int first, int end, int step, Get get, Put put) {
-  constexpr int kInFlight = 4;
-  RJM_NO_UNROLL
-  for (int base = first; base < end; base += kInFlight * step) {
-    decltype(get(0)) items[kInFlight] = {};
-    RJM_UNROLL
-    for (int k = 0; k < kInFlight; ++k) {
-      if (base + k * step < end) items[k] = get(base + k * step);
-    }
-    RJM_UNROLL
-    for (int k = 0; k < kInFlight; ++k) {
-      if (base + k * step < end) put(base + k * step, items[k]);
-    }
-  }
-}
-
-// Where a pack or a single element lies on both sides, if the run has one of that number.
-struct Piece {
-  bool exists;
-  int in_tile;
-  int64_t in_tensor;
+// One thread's share of a copy. For i = first, first + step, ... below end, it has the element or
+// pack at i * stride + offset in the tensor, and at i * pitch + offset in shared memory.
+struct Walk {
+  int first, end, step;
+  int offset, pitch;
+  int64_t stride;
 };
 
+// A thread keeps to one place in a run, and to runs that are aligned alike. So it works out the
+// alignment once, and then only adds.
 template <class T>
-class RunPieces {
+class Walks {
+  static constexpr int kWidth = kPerPack<T>, kSinglesPerRun = 2 * kWidth;
+
  public:
-  RJM_DEVICE RunPieces(const T* tensor, const Runs& runs) : tensor_(tensor), runs_(runs) {}
-
-  RJM_DEVICE int packs() const { return runs_.count * packs_per_run(); }
-
-  RJM_DEVICE int singles() const {
-    const int64_t spread = runs_.length | (runs_.count > 1 ? runs_.stride : 0);
-    return skew_of(tensor_) == 0 && spread % kPerPack<T> == 0 ? 0 : runs_.count * kSinglesPerRun;
+  static RJM_DEVICE bool cover(const Runs& runs) {
+    const int places = runs.count == 1 || runs.length < kSinglesPerRun * kWidth
+                           ? kSinglesPerRun
+                           : runs.length / kWidth;
+    return runs.length >= kWidth && places * period_of(runs) <= static_cast<int>(blockDim.x);
   }
 
-  RJM_DEVICE Piece pack(unsigned number) const {
-    const int run = number / packs_per_run(), pack = number % packs_per_run();
-    const Cut<T> cut = cut_of(run);
-    return piece(pack < cut.packs, run, cut.start_of(pack));
+  static RJM_DEVICE Walk packs(const T* tensor, const Runs& runs) {
+    if (runs.count == 1) {
+      const Cut<T> cut = cut_run(tensor, runs.length);
+      const int first = threadIdx.x, step = blockDim.x;
+      return {first, cut.packs, step, cut.head, kWidth, kWidth};
+    }
+    return across(tensor, runs, runs.length / kWidth, [](const Cut<T>& cut, int place) {
+      return place < cut.packs ? cut.start_of(place) : -1;
+    });
   }
 
-  RJM_DEVICE Piece single(unsigned number) const {
-    const int run = number / kSinglesPerRun, single = number % kSinglesPerRun;
-    const Cut<T> cut = cut_of(run);
-    return piece(single < cut.singles(runs_.length), run, cut.single(single));
+  static RJM_DEVICE Walk singles(const T* tensor, const Runs& runs) {
+    return across(tensor, runs, kSinglesPerRun, [&](const Cut<T>& cut, int place) {
+      return place < cut.singles(runs.length) ? cut.single(place) : -1;
+    });
   }
 
  private:
-  static constexpr int kSinglesPerRun = 2 * kPerPack<T>;
-
-  RJM_DEVICE int packs_per_run() const { return runs_.length / kPerPack<T>; }
-  RJM_DEVICE Cut<T> cut_of(int run) const {
-    return cut_run(tensor_ + run * runs_.stride, runs_.length);
+  // Runs this many apart are aligned alike.
+  static RJM_DEVICE int period_of(const Runs& runs) {
+    return runs.stride % kWidth == 0 ? 1 : kWidth;
   }
 
-  RJM_DEVICE Piece piece(bool exists, int run, int element) const {
-    return {exists, run * runs_.pitch + element, run * runs_.stride + element};
+  template <class Offset>
+  static RJM_DEVICE Walk across(const T* tensor, const Runs& runs, unsigned places,
+                                Offset offset_of) {
+    const int step = static_cast<int>(blockDim.x / places) & -period_of(runs);
+    const int run = threadIdx.x / places, place = threadIdx.x % places;
+    if (run >= lesser(step, runs.count)) return {};
+    const int offset = offset_of(cut_run(tensor + run * runs.stride, runs.length), place);
+    return {run, offset < 0 ? 0 : runs.count, step, offset, runs.pitch, runs.stride};
   }
-
-  const T* const tensor_;
-  const Runs runs_;
 };
 
-// The tile must be aligned as the tensor is, run for run.
-template <class T>
-RJM_DEVICE void copy_in(T* tile, const T* tensor, const Runs& runs) {
-  const RunPieces<T> pieces(tensor, runs);
-  const auto copy = [&](auto unit, int count, auto piece_of) {
-    using Unit = decltype(unit);
-    struct Item {
-      Unit value;
-      int in_tile;
-    };
-    const auto get = [&](int number) {
-      const Piece piece = piece_of(number);
-      if (!piece.exists) return Item{Unit{}, -1};
-      return Item{load(reinterpret_cast<const Unit*>(tensor + piece.in_tensor)), piece.in_tile};
-    };
-    move_each(threadIdx.x, count, blockDim.x, get, [&](int, const Item& item) {
-      if (item.in_tile >= 0) store(reinterpret_cast<Unit*>(tile + item.in_tile), item.value);
-    });
-  };
-  copy(Pack{}, pieces.packs(), [&](int number) { return pieces.pack(number); });
-  copy(T{}, pieces.singles(), [&](int number) { return pieces.single(number); });
+// Unit is an element or a pack.
+template <class Unit, class T>
+RJM_DEVICE void walk_in(T* tile, const T* tensor, const Walk& walk) {
+  constexpr int kInFlight = 4;
+  RJM_NO_UNROLL
+  for (int base = walk.first; base < walk.end; base += kInFlight * walk.step) {
+    Unit units[kInFlight] = {};
+    RJM_UNROLL
+    for (int k = 0; k < kInFlight; ++k) {
+      const int i = base + k * walk.step;
+      if (i >= walk.end) break;
+      units[k] = load(reinterpret_cast<const Unit*>(tensor + walk.offset + i * walk.stride));
+    }
+    RJM_UNROLL
+    for (int k = 0; k < kInFlight; ++k) {
+      const int i = base + k * walk.step;
+      if (i >= walk.end) break;
+      store(reinterpret_cast<Unit*>(tile + walk.offset + i * walk.pitch), units[k]);
+    }
+  }
 }
 
-// The tile may be aligned in any way.
-template <class T>
-RJM_DEVICE void copy_out(const T* tile, T* tensor, const Runs& runs) {
-  const RunPieces<T> pieces(tensor, runs);
+// Packs need only be aligned in the tensor.
+template <class Unit, class T>
+RJM_DEVICE void walk_out(const T* tile, T* tensor, const Walk& walk) {
   RJM_NO_UNROLL
-  for (int number = threadIdx.x; number < pieces.packs(); number += blockDim.x) {
-    const Piece piece = pieces.pack(number);
-    if (!piece.exists) continue;
-    const T* const from = tile + piece.in_tile;
-    store(reinterpret_cast<Pack*>(tensor + piece.in_tensor),
-          skew_of(from) == 0 ? load(reinterpret_cast<const Pack*>(from))
-                             : to_pack<T>(load_several<kPerPack<T>>(from, 1)));
-  }
-  RJM_NO_UNROLL
-  for (int number = threadIdx.x; number < pieces.singles(); number += blockDim.x) {
-    const Piece piece = pieces.single(number);
-    if (piece.exists) store(tensor + piece.in_tensor, load(tile + piece.in_tile));
+  for (int i = walk.first; i < walk.end; i += walk.step) {
+    const T* const from = tile + walk.offset + i * walk.pitch;
+    Unit* const to = reinterpret_cast<Unit*>(tensor + walk.offset + i * walk.stride);
+    if constexpr (std::is_same_v<Unit, Pack>) {
+      store(to, skew_of(from) == 0 ? load(reinterpret_cast<const Pack*>(from))
+                                   : to_pack<T>(load_several<kPerPack<T>>(from, 1)));
+    } else {
+      store(to, load(from));
+    }
   }
 }
 

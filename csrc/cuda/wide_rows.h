@@ -11,14 +11,11 @@
 namespace rjm {
 namespace {
 
-template <class Element, bool IsSoft>
+template <class T, Variant Kind>
 class WideRows {
  public:
-  using T = Element;
   using Real = RealOf<T>;
-  using Classes = RowClasses<T, IsSoft>;
-  static constexpr bool kSoft = IsSoft;
-  static constexpr int kMostThreads = most_wide_threads(kSoft, sizeof(T) == 8);
+  using Classes = RowClasses<T, Kind>;
 
   RJM_DEVICE WideRows(const Job<Real>& job, const Row& row, const Classes& classes)
       : call_(job.call), plan_(job.plan), team_{job.plan.team}, row_(row), classes_(classes) {}
@@ -65,11 +62,11 @@ class WideRows {
 
  private:
   // Loads that a thread issues before it waits for the first.
-  static constexpr int kInFlight = kSoft ? 2 : 4;
+  static constexpr int kInFlight = Classes::kSoft ? 2 : 4;
 
   template <class Pointer>
   RJM_DEVICE Pointer start_in(Pointer tensor, const Strides& strides) const {
-    return tensor + row_.position.offset(strides) + row_.begin * strides.classes;
+    return tensor + position_of(call_, row_.number).offset(strides) + row_.begin * strides.classes;
   }
 
   RJM_DEVICE int length() const { return row_.end - row_.begin; }

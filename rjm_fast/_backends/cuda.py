@@ -111,6 +111,9 @@ class CudaBackend(Backend):
         # The module makes the device current; torch's guard puts the caller's back.
         with torch.cuda.device(index):
             device = self._open(index)
+            size = device.workspace_bytes(call)
             # Torch's allocator reuses it in stream order, and knows about graph capture.
-            workspace = logits.new_empty(device.workspace_bytes(call), dtype=torch.uint8)
-            device.run(call, workspace.data_ptr(), torch.cuda.current_stream(index).cuda_stream)
+            workspace = logits.new_empty(size, dtype=torch.uint8) if size else None
+            address = 0 if workspace is None else workspace.data_ptr()
+            # As Triton and Inductor get it: the public call builds a Stream object each time.
+            device.run(call, address, torch._C._cuda_getCurrentRawStream(index))

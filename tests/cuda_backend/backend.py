@@ -5,9 +5,12 @@ import functools
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
 from buildsys import cuda, toolchain
 from buildsys.ninja import CSRC
 from rjm_fast._backends.cuda import Settings
+from rjm_fast._backends.interface import Launch, Options, Problem, Stage
 
 from ..native import remote
 
@@ -68,15 +71,13 @@ class Report(NamedTuple):
     probabilities_read: int
 
 
-def _command(*flags):
-    warnings = [*toolchain.warning_flags(), "-Werror"]
-    compiler = toolchain.find_compiler()
-    return [*compiler, *toolchain.COMPILE_FLAGS, *warnings, f"-I{SHIM}", "-x", "c++", *flags]
+def host_command(*flags):
+    compiler = [*toolchain.find_compiler(), *toolchain.COMPILE_FLAGS, *toolchain.warning_flags()]
+    return [*compiler, "-Werror", "-fno-strict-aliasing", f"-I{SHIM}", "-x", "c++", *flags]
 
 
 def compile_kernels(plan, sources, dtype, flags):
-    command = _command(*flags, "-fno-strict-aliasing", f"-DRJM_DTYPE={dtype}")
-    return plan.compile(sources / "kernels.cu", dtype, command)
+    return plan.compile(sources / "kernels.cu", dtype, host_command(*flags, f"-DRJM_DTYPE={dtype}"))
 
 
 def link(plan, objects):
@@ -92,10 +93,10 @@ def build():
         for dtype in cuda.DTYPES:
             objects[dtype] = compile_kernels(plan, CSRC / "cuda", dtype, remote.SANITIZE)
         for source in (CSRC / "cuda/driver.cu", CSRC / "cuda/plan.cpp", SHIM / "server.cpp"):
-            objects[source.stem] = plan.compile(source, source.stem, _command(*remote.SANITIZE))
+            objects[source.stem] = plan.compile(source, source.stem, host_command(*remote.SANITIZE))
         # Unsanitized: these switch stacks, and are the checks rather than the checked.
         for name in ("blocks", "memory", "runtime"):
-            objects[name] = plan.compile(SHIM / f"{name}.cpp", name, _command("-O2"))
+            objects[name] = plan.compile(SHIM / f"{name}.cpp", name, host_command("-O2"))
         return link(plan, list(objects.values()))
 
     server = remote.build("cuda-shim", describe)
@@ -110,9 +111,22 @@ class ShimBackend(remote.RemoteBackend):
         super().__init__(name, [server or build()[0]])
         self.gpu, self.settings, self.order = gpu, settings or Settings(), order
         self.failing_call = 0
-        self.plan_only = False
         self.last = None
 
     def run(self, launch):
-        request = (*self.gpu, self.order, self.failing_call, self.plan_only, *self.settings)
-        self.last = Report(*self.exchange(launch, extra=request))
+        self.last = self._serve(launch, plan_only=False)
+
+    def plan(self, logits, **options):
+        """Return the plan of a single step, without running it."""
+        target = torch.zeros((), dtype=torch.int64)  # not read
+        return self._serve(Launch(Stage.STEP, problem_of(logits, target, **options)), True)
+
+    def _serve(self, launch, plan_only):
+        request = (*self.gpu, self.order, self.failing_call, plan_only, *self.settings)
+        return Report(*self.exchange(launch, extra=request))
+
+
+def problem_of(logits, target, weight=None, **options):
+    """Return the problem of the default loss, but for `options`, which are those of `Options`."""
+    defaults = Options(-100, 0.0, 0.5, 0.0, 1.0, 0.0, 0.0, reduce=True, divisor=None)
+    return Problem(logits, target, weight, defaults._replace(**options))

@@ -50,7 +50,6 @@ uint64_t exchange(unsigned mask, uint64_t value, int distance, Site site);
 // Checks an access, and returns where its bytes really are.
 void* access(const void* address, size_t bytes, size_t alignment, bool writes);
 char* shared_base();
-float imprecise_exp2(float x);
 float half_to_float(uint16_t bits);
 uint16_t float_to_half(float value);
 uint16_t float_to_bfloat16(float value);
@@ -105,8 +104,6 @@ inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, uint32_t shift) {
   return static_cast<uint32_t>((uint64_t{high} << 32 | low) >> (shift & 31));
 }
 
-#define exp2f shim::imprecise_exp2
-
 struct __half {
   uint16_t bits;
 };
@@ -147,6 +144,8 @@ template <class T>
 void store(T* to, const T& value) {
   *static_cast<T*>(shim::access(to, sizeof(T), alignof(T), true)) = value;
 }
+
+float flushing_exp2(float x);
 
 inline char* shared_memory() { return shim::shared_base(); }
 

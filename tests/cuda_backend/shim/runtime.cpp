@@ -1,4 +1,5 @@
 // The runtime calls, which refuse what a device would, and the device's arithmetic.
+#include <cfloat>
 #include <cmath>
 #include <map>
 
@@ -62,15 +63,6 @@ cudaError_t launch(KernelId kernel, dim3 grid, dim3 block, size_t shared_bytes, 
   return cudaSuccess;
 }
 
-// CUDA documents exp2f as within 2 units in the last place, and exact at 0. Rounding takes half a
-// unit of that and this adds one more, up or down by the bits of x.
-float imprecise_exp2(float x) {
-  const auto exact = static_cast<float>(std::exp2(static_cast<double>(x)));
-  if (x == 0 || !std::isnormal(exact)) return exact;
-  const uint32_t hash = __builtin_bit_cast(uint32_t, x) * 0x9e3779b1u;
-  return std::nextafter(exact, hash >> 31 ? 0.0f : HUGE_VALF);
-}
-
 float half_to_float(uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }
 
 uint16_t float_to_half(float value) {
@@ -83,6 +75,16 @@ uint16_t float_to_bfloat16(float value) {
 }
 
 }  // namespace shim
+
+// PTX documents ex2.approx as within 2 units in the last place of the rounded result, and exact at
+// 0. This is always that far off, up or down by the bits of x.
+float rjm::flushing_exp2(float x) {
+  const auto exact = static_cast<float>(std::exp2(static_cast<double>(x)));
+  if (exact < FLT_MIN) return 0;
+  if (x == 0 || !std::isfinite(exact)) return exact;
+  const float towards = __builtin_bit_cast(uint32_t, x) * 0x9e3779b1u >> 31 ? 0.0f : HUGE_VALF;
+  return std::nextafter(std::nextafter(exact, towards), towards);
+}
 
 cudaError_t cudaDriverGetVersion(int* version) {
   *version = CUDART_VERSION;
