@@ -1,14 +1,10 @@
 """The Triton kernels: on a GPU if there is one, and otherwise in the interpreter."""
 
-import functools
 import importlib.util
 import os
 
 import pytest
 import torch
-
-from rjm_fast._backends.triton import TritonBackend
-from rjm_fast._backends.triton.settings import Settings
 
 from .subject import Subject
 

@@ -56,7 +56,43 @@ def _patch_the_language_once_a_launch():
     interpreter.InterpretedFunction.__call__ = lambda self, *a, **k: self.rewrite()(*a, **k)
 
 
+def _remember_types():
+    """Most of the rest goes on building the same few type objects."""
+
+    def cached(function, key):
+        made = {}
+
+        def lookup(*arguments):
+            name = key(*arguments)
+            if name not in made:
+                made[name] = function(*arguments)
+            return made[name]
+
+        return lookup
+
+    def block_key(_, element, shape):
+        return element.name, *map(int, shape)
+
+    Builder.get_block_ty = cached(Builder.get_block_ty, block_key)
+    tl.block_type.with_element_ty = cached(
+        tl.block_type.with_element_ty, lambda block, element: (block.name, element.name)
+    )
+    interpreter._get_np_dtype = cached(interpreter._get_np_dtype, lambda kind: kind.name)
+    # No code changes a tensor's shape in place, so tensors of one type can share theirs.
+    model = cached(tl.tensor, lambda _, kind: kind.name)
+    build = tl.tensor.__init__
+
+    def initialise(self, handle, kind):
+        if handle is None:
+            build(self, None, kind)
+        else:
+            self.__dict__.update(model(None, kind).__dict__, handle=handle)
+
+    tl.tensor.__init__ = initialise
+
+
 def prepare():
+    _remember_types()
     _round_bfloat16_to_nearest()
     _approximate_as_nvidia_does()
     _patch_the_language_once_a_launch()

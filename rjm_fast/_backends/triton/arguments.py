@@ -26,19 +26,32 @@ class Form:
     weighted: bool  # soft, with a weight for each class
     capped: bool
     predicts: bool
+    sums: bool  # it stops at the sums, and writes those
     block: int
     rows: int
+    column: int  # classes down axis 0: `block`, or 16 bytes of a single row
     warps: int
     threads: int
+    registers: int  # the most that a thread may have; 0 leaves it to the compiler
     across: bool  # neighbours in memory are rows, not classes
     nested: bool  # a row has an inner coordinate as well as an outer one
-    strands: bool  # one row, whose threads keep sums of their own until its end
+    strands: bool  # a single row, whose columns keep sums of their own until its end
     peeled: bool  # the classes before and after a row's aligned body go in a tile of their own
     vector: int  # this many neighbours are all inside a body or all outside it
+    span: int  # classes that the threads of a row load side by side
+    grad_span: int  # and store
     # For each tensor: so many neighbours are adjacent and aligned; 0 promises nothing.
     logits_width: int
     given_width: int
     grad_width: int
+
+
+def reduction_form(double: bool, threads: int, warp_size: int) -> Form:
+    """The sums over rows use nothing of a form but its real type and its threads."""
+    fields: dict[str, Any] = dict.fromkeys(Form.__annotations__, 0)
+    fields.update(element="fp64" if double else "fp32", given="")
+    fields.update(warps=threads // warp_size, threads=threads)
+    return Form(**fields)
 
 
 class View(NamedTuple):

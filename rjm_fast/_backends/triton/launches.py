@@ -14,13 +14,13 @@ from .arguments import (
     COUNT_SLOTS,
     PART_PLANES,
     VECTOR_BYTES,
-    Form,
     Inputs,
     Job,
     Numbers,
     Outputs,
     View,
     Work,
+    reduction_form,
 )
 from .plan import Layout, Method, Plan, Request, make_plan
 from .settings import Settings
@@ -53,12 +53,9 @@ class Queue:
         self.reducer = functools.cache(self._reducer)
 
     def _reducer(self, name: str, double: bool) -> Launcher:
-        """Return the kernel "count" or "total", which use nothing of a form but its types."""
-        element, threads = "fp64" if double else "fp32", _REDUCTION_THREADS
-        warps = threads // self._runner.limits.warp_size
-        unused = dict.fromkeys(Form.__annotations__, 0)
-        used = {"element": element, "given": "", "warps": warps, "threads": threads}
-        return self._launcher(name, Form(**{**unused, **used}))  # type: ignore[arg-type]
+        """Return the kernel "count" or "total"."""
+        form = reduction_form(double, _REDUCTION_THREADS, self._runner.limits.warp_size)
+        return self._launcher(name, form)
 
     def _prepare(self, shape: torch.Size, *rest: Any) -> _Prepared:
         layouts = (None if x is None else _layout(shape, *x) for x in rest[:3])
@@ -86,6 +83,7 @@ class Queue:
             soft and weight is not None,
             options.softcap > 0,
             launch.prediction is not None and not backward,
+            launch.sums is not None,
             backward,
         )
         request, tiles, parts, steps = plan[2:]

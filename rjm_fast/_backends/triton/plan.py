@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import enum
 import math
 from typing import NamedTuple
@@ -19,9 +18,11 @@ _TYPE_NAMES = {
     torch.float64: "fp64",
 }
 _MAX_THREADS = 1024
+_MAX_BLOCK = 32768  # the end of a row's last block must fit in 32 bits
 _MAX_STEPS = 64  # a longer chain of float32 additions would drift
-_MIN_ACROSS_RUN = 8  # adjacent rows; fewer do not fill a memory sector
-_MAX_NARROW_BYTES = 64  # a thread reads so short a row by itself, out of its L1 cache line
+_MIN_ACROSS_RUN = 32  # adjacent rows; fewer do not fill a warp
+_SECTOR_BYTES = 32
+_MAX_NARROW_BYTES = 64  # a thread reads so short a row by itself, through the L1 cache
 _MIN_PEELED_CLASSES = 128  # below this a row's edges would cost as much as its body
 
 
@@ -53,6 +54,7 @@ class Request(NamedTuple):
     weighted: bool
     capped: bool
     predicts: bool
+    sums: bool
     backward: bool
 
 
@@ -80,11 +82,13 @@ class _Tile(NamedTuple):
     held: bool
     strands: bool = False
     peeled: bool = False
-    narrow: bool = False
+    span: int = 1
+    grad_span: int = 1
+    registers: int = 0
 
 
 def make_plan(request: Request, settings: Settings, limits: Limits) -> Plan:
-    """The order of a row's additions depends on neither `grad` nor `predicts`, nor do its bits."""
+    """The tile sets the order of additions, so it depends on neither `grad` nor `predicts`."""
     across = _lies_across(request)
     request = _simplified(request, across)
     tile = (_tile_across if across else _tile_along)(request, settings, limits)
@@ -134,18 +138,20 @@ def _simplified(request: Request, across: bool) -> Request:
 
 def _register_cost(request: Request) -> int:
     """Return roughly how many times the registers of the plainest kernel a logit takes."""
-    if request.given is not None or request.weighted:
-        cost = 4
-    else:
-        cost = 2 if request.soft or request.capped else 1
-    return 2 * cost if request.logits.dtype is torch.float64 else cost
+    per_class_shares = request.given is not None or request.weighted
+    doublings = (
+        request.soft,
+        per_class_shares,
+        request.capped,
+        request.logits.dtype is torch.float64,
+    )
+    return 1 << sum(doublings)
 
 
 def _tile_along(request: Request, settings: Settings, limits: Limits) -> _Tile:
     logits, classes, cost = request.logits, request.classes, _register_cost(request)
-    lanes, most_warps = limits.warp_size, _MAX_THREADS // limits.warp_size
-    group_warps = min(settings.group_warps, most_warps)
-    widest = VECTOR_BYTES // logits.dtype.itemsize
+    size = logits.dtype.itemsize
+    widest = VECTOR_BYTES // size
     vector, peeled = 1, False
     if logits.class_stride == 1:
         starts = (logits.offset, logits.outer_stride, logits.inner_stride)
@@ -153,26 +159,29 @@ def _tile_along(request: Request, settings: Settings, limits: Limits) -> _Tile:
         if vector < widest and classes >= _MIN_PEELED_CLASSES:
             vector, peeled = widest, True
 
-    block = _power_of_two(classes // vector * vector)
-    per_thread = max(settings.held_per_thread // cost, vector)
-    if block * logits.dtype.itemsize <= _MAX_NARROW_BYTES and block <= settings.held_classes:
-        return _Tile(block, group_warps * lanes, group_warps, vector, held=True, narrow=True)
-    if block <= settings.held_classes // cost:
-        if block <= lanes * vector:
-            # Each row that a thread has a share in costs it the registers of a row's sums.
-            warps, per_thread = group_warps, min(per_thread, max(4 // cost, 1) * vector)
-        else:
-            warps = min(max(block // (lanes * per_thread), 1), settings.held_warps, most_warps)
-            warps = min(warps, _warps_for(settings.held_warps, limits))
-        rows = max(warps * lanes * per_thread // block, 1)
-        return _Tile(block, rows, warps, vector, held=True, peeled=peeled)
+    block = _power_of_two(max(classes // vector, 1) * vector)
+    # The plainest kernel fills the register file. Any other gets half the threads, to be safe.
+    crowding = 2 if cost > 1 or peeled else 1
+    # Backward gains nothing from holding a row, and small programs overlap better.
+    if block > settings.held_classes // (cost * (4 if request.backward else crowding)):
+        smaller = cost > 2 or request.backward
+        warps = _warps_for(settings.stream_warps // (2 if smaller else 1), limits)
+        # Without vectors each load keeps an address of its own.
+        vectors = 1 if vector == 1 else max(settings.stream_vectors // cost, 1)
+        block = min(warps * limits.warp_size * vectors * widest, _MAX_BLOCK)
+        registers = settings.stream_registers if cost == 1 and not request.predicts else 0
+        return _Tile(block, 1, warps, vector, False, True, peeled, registers=registers)
 
-    warps = _warps_for(settings.stream_warps, limits)
-    per_thread = max(min(settings.stream_per_thread // cost, 4 * widest), widest)
-    if vector == 1:
-        per_thread = widest  # each load then has an address of its own
-    block = min(warps * lanes * per_thread, 32768)  # classes are numbered in 32 bits
-    return _Tile(block, 1, warps, vector, held=False, strands=True, peeled=peeled)
+    sharing = block // max(settings.held_per_thread // cost, vector)  # threads a row
+    narrow = block * size <= _MAX_NARROW_BYTES
+    sharing = max(
+        sharing, 1 if narrow or logits.class_stride != 1 else _SECTOR_BYTES // (vector * size)
+    )
+    sharing = min(sharing, _warps_for(settings.held_warps // crowding, limits) * limits.warp_size)
+    warps = max(_warps_for(settings.group_warps, limits), sharing // limits.warp_size)
+    rows, span = warps * limits.warp_size // sharing, sharing * vector
+    # Nothing gathers a thread's stores as L1 does its loads, so narrow rows go out side by side.
+    return _Tile(block, rows, warps, vector, True, False, peeled, span, block if narrow else span)
 
 
 def _tile_across(request: Request, settings: Settings, limits: Limits) -> _Tile:
@@ -180,7 +189,7 @@ def _tile_across(request: Request, settings: Settings, limits: Limits) -> _Tile:
     warps = _warps_for(settings.group_warps, limits)
     block = _power_of_two(request.classes)
     held = block <= settings.across_classes // cost
-    per_thread = max((settings.held_per_thread if held else settings.stream_per_thread) // cost, 1)
+    per_thread = max(settings.held_per_thread // cost, 1)
     if not held:
         block = min(per_thread, 8)
     # A thread takes whole rows while it can, so that their sums need no exchange.
@@ -198,6 +207,7 @@ def _tile_across(request: Request, settings: Settings, limits: Limits) -> _Tile:
 
 def _form(request: Request, tile: _Tile, across: bool, limits: Limits) -> Form:
     logits, given = request.logits, request.given
+    widest = VECTOR_BYTES // logits.dtype.itemsize
 
     def width(x: Layout) -> int:
         if (x.inner_stride if across else x.class_stride) != 1:
@@ -206,32 +216,35 @@ def _form(request: Request, tile: _Tile, across: bool, limits: Limits) -> Form:
         if tile.peeled:  # bodies start where the logits' do
             theirs = (logits.offset, logits.outer_stride, logits.inner_stride)
             starts = [mine - other for mine, other in zip(starts, theirs, strict=True)]
-        return math.gcd(tile.vector, VECTOR_BYTES // x.dtype.itemsize, *starts)
+        common = math.gcd(tile.vector, VECTOR_BYTES // x.dtype.itemsize, *starts)
+        # Single rows are not known to be adjacent: the next may belong to another image.
+        return 0 if across and common == 1 else common
 
-    form = Form(
+    return Form(
         element=_TYPE_NAMES[logits.dtype],
         given="" if given is None else _TYPE_NAMES[given.dtype],
         soft=request.soft,
         weighted=request.weighted,
         capped=request.capped,
         predicts=request.predicts,
+        sums=request.sums,
         block=tile.block,
         rows=tile.rows,
+        column=min(tile.block, widest) if tile.rows == 1 else tile.block,
         warps=tile.warps,
         threads=tile.warps * limits.warp_size,
+        registers=tile.registers,
         across=across,
         nested=across or request.inner > 1,
         strands=tile.strands,
         peeled=tile.peeled,
         vector=tile.vector,
+        span=tile.span,
+        grad_span=tile.grad_span,
         logits_width=width(logits),
         given_width=0 if given is None else width(given),
         grad_width=width(request.grad or logits),
     )
-    if tile.narrow:
-        # Told nothing of adjacent classes, Triton gives each thread a row.
-        return dataclasses.replace(form, logits_width=0, given_width=0)
-    return form
 
 
 def _warps_for(wanted: int, limits: Limits) -> int:

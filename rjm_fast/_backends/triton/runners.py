@@ -33,6 +33,8 @@ def compile_kernel(name: str, form: Form, target: Any) -> Any:
     )
     # Contraction left to the compiler could give the single step and backward different bits.
     options = {"num_warps": form.warps, "num_stages": 1, "enable_fp_fusion": False}
+    if form.registers and target.backend == "cuda":
+        options["maxnreg"] = form.registers
     return triton.compile(source, target=target, options=options)
 
 

@@ -17,8 +17,9 @@ class Settings:
     held_warps: int = 16  # at most, for one row
     group_warps: int = 4  # for a program that takes many rows
     across_classes: int = 256  # the longest row that stays in registers when its classes lie apart
-    stream_per_thread: int = 32  # logits a thread loads in one step of a longer row
+    stream_vectors: int = 4  # 16-byte loads that a thread makes in one step of a longer row
     stream_warps: int = 16
+    stream_registers: int = 64  # a thread, for the plain loss: two programs share a processor
     programs_per_processor: int = 2  # with fewer than this, longer rows are split
 
     def __post_init__(self) -> None:
@@ -38,7 +39,8 @@ CANDIDATES = {
     "hold_16_a_thread": Settings(held_per_thread=16, held_warps=32),
     "group_8_warps": Settings(group_warps=8),
     "stream_8_warps": Settings(stream_warps=8, programs_per_processor=4),
-    "stream_32_warps": Settings(stream_warps=32, stream_per_thread=16, programs_per_processor=1),
-    "stream_16_a_thread": Settings(stream_per_thread=16),
+    "stream_32_warps": Settings(stream_warps=32, stream_vectors=2, programs_per_processor=1),
+    "stream_2_vectors": Settings(stream_vectors=2),
+    "stream_8_vectors": Settings(stream_vectors=8, stream_registers=128),
     "split_sooner": Settings(programs_per_processor=8),
 }

@@ -5,15 +5,17 @@ writes each logit once. Where the single step has already written the gradient f
 of 1, the kernel finds that out itself, since asking from the host would be a sync.
 """
 
+# mypy: disable-error-code="untyped-decorator"
+
 import triton
 import triton.language as tl
 
 from ..arguments import Job
+from .access import locate
 from .results import gradient_of
 from .row_math import RowState, make_constants, number_or_tensor
 from .streamed import write_part
 from .targets import targets_of
-from .tiles import locate
 
 
 @triton.jit

@@ -4,11 +4,13 @@ Neither reads the logits. Each adds in a fixed order and in float64, with no ato
 millions of rows neither drift nor change bits between runs.
 """
 
+# mypy: disable-error-code="untyped-decorator"
+
 import triton
 import triton.language as tl
 
 from .. import arguments
-from ..arguments import Inputs, Job, Numbers, Work
+from ..arguments import Inputs, Job, Work
 from .row_math import number_or_tensor
 from .targets import counted_weight, read_targets
 
@@ -29,12 +31,13 @@ def count_share(counter: tl.tensor, inputs: Inputs, work: Work, form: tl.constex
 
 
 @triton.jit
-def find_divisor(weight: tl.tensor, numbers: Numbers, work: Work) -> tl.tensor:
-    """Return the divisor. `weight` is the counted weight of this program's rows."""
+def find_divisor(job: Job, form: tl.constexpr) -> tl.tensor:
+    inputs, numbers, _, work = job
     if work.counters == 0:
         divisor = number_or_tensor(numbers.divisor, numbers.divisor_at)
     elif work.alone != 0:
-        divisor = tl.sum(tl.sum(weight, 1), 0)
+        number = tl.arange(0, form.rows)
+        divisor = tl.sum(counted_weight(read_targets(number, number < inputs.rows, inputs), inputs))
     else:
         slot = tl.arange(0, COUNT_SLOTS)
         divisor = tl.sum(tl.load(work.counts + slot, mask=slot < work.counters, other=0.0))

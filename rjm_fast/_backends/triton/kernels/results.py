@@ -1,9 +1,12 @@
 """Turns the summaries of whole rows into their outputs, and into what their gradient needs."""
 
+# mypy: disable-error-code="untyped-decorator, assignment"
+
 import triton
 import triton.language as tl
 
 from ..arguments import Job, Numbers, Outputs, Work
+from .access import Rows, store_rows
 from .reduction import COUNT_SLOTS, divide, find_divisor
 from .row_math import (
     Constants,
@@ -18,7 +21,6 @@ from .row_math import (
 )
 from .summary import NO_RANK, Summary
 from .targets import Targets, counted_weight
-from .tiles import Rows, store_rows
 
 
 @triton.jit
@@ -59,9 +61,8 @@ def _write_sums(
 
 @triton.jit
 def _write_loss(
-    loss: tl.tensor, divisor: tl.tensor, tile: tl.tensor, outputs: Outputs, work: Work
+    total: tl.tensor, divisor: tl.tensor, tile: tl.tensor, outputs: Outputs, work: Work
 ) -> None:
-    total = tl.sum(tl.sum(loss, 1), 0)
     if work.alone != 0:
         tl.store(outputs.loss, divide(total, divisor))
     else:
@@ -81,36 +82,40 @@ def conclude(
     c: Constants,
     form: tl.constexpr,
 ) -> RowGradient:
-    """Finish the rows. Of the programs that share them, one `writes` their outputs."""
+    """Finish the rows. Of the programs that share them, one `writes` their outputs.
+
+    Stores are masked and not branched round: Triton 3.6 can fail to compile a tensor that is used
+    inside a branch and again after it.
+    """
     inputs, numbers, outputs, work = job
     leader, t = summary
     predicted = leader.rank & NO_RANK
-    weight = counted_weight(targets, inputs)
     if form.given != "":
         pivot, pivot_level = predicted, leader.level
     else:
         pivot, pivot_level = targets.pivot, level_of(pivot_logit, c, form)
-        share = tl.where(pivot >= 0, weight * (numbers.keep + numbers.spread), 0.0)
-        t = Totals(t[0], t[1], t[2], t[3], t[4], t[5], t[6], share)
+        share = counted_weight(targets, inputs) * (numbers.keep + numbers.spread)
+        t = Totals(t[0], t[1], t[2], t[3], t[4], t[5], t[6], tl.where(pivot >= 0, share, 0.0))
         # This makes NaN of everything that follows.
         pivot_level = tl.where(targets.valid, pivot_level, float("nan"))
     loss, nll, state = finish_row(leader.level, pivot_level, t, c, form)
-    divisor = find_divisor(weight, numbers, work)
+    divisor = find_divisor(job, form)
     inverse = tl.where(divisor == 0, 0.0, 1 / divisor)
 
-    if writes:
-        if form.predicts:
-            store_rows(outputs.prediction, 0, rows, predicted + inputs.class_start)
-            store_rows(outputs.nll, 0, rows, _settled(nll, targets))
-            if present(outputs.sums):
-                _write_sums(leader.level, pivot_level, t, rows, inputs.rows, outputs.sums)
+    mine = Rows(rows.number, rows.exists & writes, rows.outer, rows.inner, rows.head, rows.body)
+    if form.predicts:
+        store_rows(outputs.prediction, 0, mine, predicted + inputs.class_start)
+        store_rows(outputs.nll, 0, mine, _settled(nll, targets))
+    if form.sums:
+        _write_sums(leader.level, pivot_level, t, mine, inputs.rows, outputs.sums)
+    else:
         planes: tl.constexpr = 4 if form.soft else 3
         for plane in tl.static_range(planes):
-            store_rows(outputs.state, inputs.rows * plane, rows, _settled(state[plane], targets))
-        first = (tile == 0) & present(outputs.state)
-        tl.store(outputs.state + inputs.rows * planes, inverse, mask=first)
-        if present(outputs.loss):
-            _write_loss(_settled(loss, targets), divisor, tile, outputs, work)
-        else:
-            store_rows(outputs.row_losses, 0, rows, _settled(loss, targets))
+            store_rows(outputs.state, inputs.rows * plane, mine, _settled(state[plane], targets))
+        tl.store(outputs.state + inputs.rows * planes, inverse, mask=(tile == 0) & writes)
+        loss = _settled(loss, targets)
+        store_rows(outputs.row_losses, 0, mine, loss)
+        total = tl.sum(tl.sum(loss, 1), 0)
+        if present(outputs.loss) & writes:
+            _write_loss(total, divisor, tile, outputs, work)
     return gradient_of(state, inverse, pivot, targets.counted, rows, numbers, c)

@@ -3,6 +3,8 @@
 Only `exp2`, `log` and arithmetic are used, so the interpreter runs the formulas that a GPU does.
 """
 
+# mypy: disable-error-code="untyped-decorator"
+
 import math
 from typing import NamedTuple
 
@@ -185,10 +187,12 @@ def scale_state(
     return RowGradient(
         state.shift,
         state.coefficient * factor,
-        state.pivot_gradient * factor,
+        tl.where(silent, 0.0, state.pivot_gradient * factor),
         state.power_scale * factor,
         c.ce_weight * factor,
-        pivot,
+        # Comparing with the same pivot as the sums did, the compiler would store every outcome,
+        # which costs more than comparing again.
+        tl.where(silent, -1, pivot),
         silent,
     )
 
@@ -197,7 +201,7 @@ def scale_state(
 def class_gradient(
     logit: tl.tensor,
     share: tl.tensor,
-    index: tl.tensor,
+    is_pivot: tl.tensor,
     row: RowGradient,
     c: Constants,
     form: tl.constexpr,
@@ -209,7 +213,7 @@ def class_gradient(
     value = tl.exp2(below * c.decay) * row.coefficient
     if form.soft:
         value -= share * (tl.exp2(below * c.q_decay) * row.power_scale + row.ce_weight)
-    value = tl.where(index == row.pivot, row.pivot_gradient, value)
+    value = tl.where(is_pivot | row.silent, row.pivot_gradient, value)
     if form.capped:
-        value *= slope
-    return tl.where(row.silent, 0.0, value)
+        value *= tl.where(row.silent, 0.0, slope)
+    return value

@@ -5,18 +5,20 @@ summarises the parts. In `rjm_split` every program joins all of its row's summar
 launch in between, and then writes its own part's gradient. No program waits for another.
 """
 
+# mypy: disable-error-code="untyped-decorator, assignment, call-arg"
+
 import triton
 import triton.language as tl
 
 from .. import arguments
 from ..arguments import Inputs, Job, Work
+from .access import Rows, locate
 from .reduction import count_share
 from .results import conclude
 from .row_math import MINUS_INFINITY, Constants, Totals, level_of, make_constants, present
 from .streamed import summarise_part, write_part
 from .summary import NO_RANK, Leader, Summary, collapse, empty_summary, join
 from .targets import read_pivot, targets_of
-from .tiles import Rows, locate
 
 # The planes of `Work.part_sums` that follow the totals.
 LOGIT_PLANE = tl.constexpr(len(Totals._fields))
@@ -52,13 +54,14 @@ def rjm_parts(job: Job, form: tl.constexpr) -> None:
 def _join_parts(
     rows: Rows, inputs: Inputs, work: Work, c: Constants, form: tl.constexpr
 ) -> Summary:
-    height: tl.constexpr = form.threads if form.strands else 1
+    # A single row's threads take a part each; otherwise each thread has a row already.
+    together: tl.constexpr = form.threads if form.strands else 1
     plane = work.parts * inputs.rows
-    summary = empty_summary(height, form.rows, c)
+    summary = empty_summary(together * form.rows, c)
     zero = summary.totals.others
     start = 0
     while start < work.parts:
-        part = start + tl.arange(0, height)[:, None]
+        part = start + tl.arange(0, together)[None, :]
         at, mask = work.part_sums + part * inputs.rows + rows.number, part < work.parts
         mask &= rows.exists
         sums = (tl.load(at, mask=mask, other=0.0),)
@@ -68,9 +71,9 @@ def _join_parts(
         ranks = (at + plane * RANK_PLANE).to(tl.pointer_type(tl.int32))
         leader = Leader(logit, level_of(logit, c, form), tl.load(ranks, mask=mask, other=NO_RANK))
         summary = join(summary, Summary(leader, Totals(*sums)), c, form)
-        start += height
+        start += together
     if form.strands:
-        summary = collapse(summary, 0, c, form)
+        summary = collapse(summary, c, form)
     return summary
 
 
@@ -86,5 +89,5 @@ def rjm_split(job: Job, form: tl.constexpr) -> None:
     pivot_logit = tl.load(at, mask=rows.exists, other=0.0)
     summary = _join_parts(rows, inputs, work, c, form)
     row = conclude(summary, pivot_logit, targets, rows, tile, part == 0, job, c, form)
-    if present(outputs.grad.base):
+    if not form.sums and present(outputs.grad.base):
         write_part(part, row, rows, job, c, form)

@@ -5,15 +5,18 @@ which it rescales as the maximum grows, and once for the gradient. The second pa
 so that it starts with what is most likely still in L2.
 """
 
+# mypy: disable-error-code="untyped-decorator"
+
 import triton
 import triton.language as tl
 
 from ..arguments import Inputs, Job, Work
+from .access import Rows, locate
 from .results import conclude
 from .row_math import Constants, RowGradient, make_constants, present
 from .summary import Summary, absorb, collapse, empty_summary
 from .targets import Targets, read_pivot, targets_of
-from .tiles import Rows, locate, read_block, read_edges, write_gradient
+from .tiles import read_block, read_edges, write_gradient
 
 
 @triton.jit
@@ -34,24 +37,19 @@ def summarise_part(
     form: tl.constexpr,
 ) -> Summary:
     """Summarise some blocks of the rows. Part 0 has their edges too."""
-    inputs, numbers, _, work = job
+    inputs, _, _, work = job
     wanted = targets.counted if form.strands and not form.predicts else rows.exists
-    if form.strands:
-        bits: tl.constexpr = inputs.logits.base.dtype.element_ty.primitive_bitwidth
-        summary = empty_summary(1, form.block * bits // 128, c)
-    else:
-        summary = empty_summary(1, form.rows, c)
+    summary = empty_summary(form.block // form.column if form.strands else form.rows, c)
     step, end = _steps_of(part, inputs, work, form)
     while step < end:
-        block = read_block(step, wanted, rows, inputs, numbers, False, form)
+        block = read_block(step, wanted, rows, job, False, form)
         summary = absorb(summary, block, targets.pivot, c, False, form)
         step += 1
     if form.strands:
-        summary = collapse(summary, 1, c, form)
-    if form.peeled:  # noqa: SIM102 (one condition is static)
-        if part == 0:
-            edges = read_edges(wanted, rows, inputs, numbers, form)
-            summary = absorb(summary, edges, targets.pivot, c, False, form)
+        summary = collapse(summary, c, form)
+    if form.peeled:
+        edges = read_edges(part == 0, wanted, rows, job, form)
+        summary = absorb(summary, edges, targets.pivot, c, False, form)
     return summary
 
 
@@ -65,17 +63,16 @@ def write_part(
     form: tl.constexpr,
 ) -> None:
     """Write the gradient of the classes that `summarise_part` covers."""
-    inputs, numbers, outputs, work = job
+    inputs, _, outputs, work = job
     wanted = ~row.silent if form.strands else rows.exists
     first, step = _steps_of(part, inputs, work, form)
     while step > first:
         step -= 1
-        block = read_block(step, wanted, rows, inputs, numbers, True, form)
+        block = read_block(step, wanted, rows, job, True, form)
         write_gradient(block, row, rows, outputs.grad, c, True, form)
-    if form.peeled:  # noqa: SIM102 (one condition is static)
-        if part == 0:
-            edges = read_edges(wanted, rows, inputs, numbers, form)
-            write_gradient(edges, row, rows, outputs.grad, c, False, form)
+    if form.peeled:
+        edges = read_edges(part == 0, wanted, rows, job, form)
+        write_gradient(edges, row, rows, outputs.grad, c, False, form)
 
 
 @triton.jit
@@ -88,5 +85,5 @@ def rjm_streamed(job: Job, form: tl.constexpr) -> None:
     pivot_logit = read_pivot(targets, rows, inputs, form)
     summary = summarise_part(part, targets, rows, job, c, form)
     row = conclude(summary, pivot_logit, targets, rows, tile, True, job, c, form)
-    if present(outputs.grad.base):
+    if not form.sums and present(outputs.grad.base):
         write_part(part, row, rows, job, c, form)

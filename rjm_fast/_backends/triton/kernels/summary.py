@@ -4,12 +4,15 @@ For probability targets the pivot is the prediction, which is known only at a ro
 summary keeps its own leader out of its sums, and adds it as an ordinary class once it is beaten.
 """
 
+# mypy: disable-error-code="untyped-decorator"
+
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from .row_math import (
+    INFINITY,
     MINUS_INFINITY,
     Constants,
     Totals,
@@ -19,7 +22,7 @@ from .row_math import (
     raise_shift,
     shift_of,
 )
-from .tiles import Tile
+from .tiles import Tile, is_class
 
 NO_RANK = tl.constexpr(2**31 - 1)
 SIGN_BIT = tl.constexpr(-(2**31))
@@ -37,10 +40,10 @@ class Summary(NamedTuple):
 
 
 @triton.jit
-def empty_summary(height: tl.constexpr, width: tl.constexpr, c: Constants) -> Summary:
-    zero = tl.full((height, width), 0, c.q.dtype)
-    lowest = tl.full((height, width), MINUS_INFINITY, c.q.dtype)
-    leader = Leader(lowest, lowest, tl.full((height, width), NO_RANK, tl.int32))
+def empty_summary(width: tl.constexpr, c: Constants) -> Summary:
+    zero = tl.full((1, width), 0, c.q.dtype)
+    lowest = tl.full((1, width), MINUS_INFINITY, c.q.dtype)
+    leader = Leader(lowest, lowest, tl.full((1, width), NO_RANK, tl.int32))
     return Summary(leader, Totals(zero, zero, zero, zero, zero, zero, zero, zero))
 
 
@@ -69,6 +72,20 @@ def _rebased(summary: Summary, leader: Leader, c: Constants, form: tl.constexpr)
 
 
 @triton.jit
+def _gather(values: tl.tensor, reduce: tl.constexpr, like: tl.tensor) -> tl.tensor:
+    """Reduce each column; and then all of them, if the summary has only one."""
+    values = reduce(values, 0, keep_dims=True)
+    if values.shape[1] != like.shape[1]:
+        values = reduce(values, 1, keep_dims=True)
+    return values
+
+
+@triton.jit
+def _add(total: tl.tensor, terms: tl.tensor) -> tl.tensor:
+    return total + _gather(terms, tl.sum, total)
+
+
+@triton.jit
 def absorb(
     summary: Summary,
     tile: Tile,
@@ -78,36 +95,43 @@ def absorb(
     form: tl.constexpr,
 ) -> Summary:
     """Add a tile's classes. `first` says that the summary is empty, and saves rescaling it."""
-    best = tl.max(tile.logit, 0, keep_dims=True)
+    best = _gather(tile.logit, tl.max, summary.leader.logit)
     if not first:
         best = tl.maximum(best, summary.leader.logit)
     rank = summary.leader.rank
     if form.predicts:
-        ranks = tl.where(tile.logit == best, tile.index, NO_RANK)
-        ranks = tl.where(tile.logit != tile.logit, tile.index | SIGN_BIT, ranks)
-        before = _claim(summary.leader.logit, rank, best)
-        rank = tl.minimum(tl.min(ranks, 0, keep_dims=True), before)
+        # Both tests wait for the maximum. One that did not would be hoisted, and hold registers.
+        bound = tl.where(best != best, INFINITY, best)
+        ranks = tl.where(tile.logit == bound, tile.spot.minor, NO_RANK)
+        ranks = tl.where(tile.logit <= bound, ranks, tile.spot.minor | SIGN_BIT)
+        ranks = tl.min(ranks, 0, keep_dims=True)
+        ranks += tl.where(ranks == NO_RANK, 0, tile.spot.major)
+        rank = tl.minimum(_gather(ranks, tl.min, rank), _claim(summary.leader.logit, rank, best))
     leader = Leader(best, level_of(best, c, form), rank)
     t = summary.totals
     if not first:
         t = _rebased(summary, leader, c, form)
     others, mass, power, deficit, distance, plain_mass, plain_distance, pivot_weight = t
 
-    # No class matches a negative rank, so a NaN stays in the sums.
-    is_pivot = tile.index == (rank if form.given != "" else target)
+    if form.given != "":
+        target = tl.maximum(rank, -1)  # which no class matches, so that a NaN stays in the sums
+    is_pivot = is_class(tile, target)
     below = shift_of(leader.level) - level_of(tile.logit, c, form)
-    others += tl.sum(tl.where(is_pivot, 0.0, tl.exp2(below * c.decay)), 0, keep_dims=True)
+    others = _add(others, tl.where(is_pivot, 0.0, tl.exp2(below * c.decay)))
     if form.soft:
         share = tl.where(is_pivot, 0.0, tile.share)
         factor, factor_less_one = exp2_pair(below * c.q_decay)
-        mass += tl.sum(share, 0, keep_dims=True)
-        power += tl.sum(share * factor, 0, keep_dims=True)
-        deficit -= tl.sum(share * factor_less_one, 0, keep_dims=True)
-        distance += tl.sum(product(share, below), 0, keep_dims=True)
+        kept = _gather(share * factor, tl.sum, power)
+        lost = -_gather(share * factor_less_one, tl.sum, power)
+        # Not a sum of the shares: one that depends on no load, Triton may redo in a single thread.
+        mass += kept + lost
+        power += kept
+        deficit += lost
+        distance = _add(distance, product(share, below))
     if form.given != "":
-        plain_mass += tl.sum(tile.given, 0, keep_dims=True)
-        plain_distance += tl.sum(product(tile.given, below), 0, keep_dims=True)
-        pivot_weight += tl.sum(tl.where(is_pivot, tile.share, 0.0), 0, keep_dims=True)
+        plain_mass = _add(plain_mass, tile.given)
+        plain_distance = _add(plain_distance, product(tile.given, below))
+        pivot_weight = _add(pivot_weight, tl.where(is_pivot, tile.share, 0.0))
     t = Totals(others, mass, power, deficit, distance, plain_mass, plain_distance, pivot_weight)
     return Summary(leader, t)
 
@@ -136,23 +160,23 @@ def join(first: Summary, second: Summary, c: Constants, form: tl.constexpr) -> S
 
 
 @triton.jit
-def collapse(summary: Summary, axis: tl.constexpr, c: Constants, form: tl.constexpr) -> Summary:
-    """Join the summaries that lie along an axis."""
-    best = tl.max(summary.leader.logit, axis, keep_dims=True)
+def collapse(summary: Summary, c: Constants, form: tl.constexpr) -> Summary:
+    """Join the summaries of all columns."""
+    best = tl.max(summary.leader.logit, 1, keep_dims=True)
     rank = tl.full(best.shape, NO_RANK, tl.int32)
     if form.predicts:
-        rank = tl.min(_claim(summary.leader.logit, summary.leader.rank, best), axis, keep_dims=True)
+        rank = tl.min(_claim(summary.leader.logit, summary.leader.rank, best), 1, keep_dims=True)
     leader = Leader(best, level_of(best, c, form), rank)
     t = _rebased(summary, leader, c, form)
     zero = tl.full(best.shape, 0, best.dtype)
     totals = Totals(
-        tl.sum(t.others, axis, keep_dims=True),
-        tl.sum(t.mass, axis, keep_dims=True) if form.soft else zero,
-        tl.sum(t.power, axis, keep_dims=True) if form.soft else zero,
-        tl.sum(t.deficit, axis, keep_dims=True) if form.soft else zero,
-        tl.sum(t.distance, axis, keep_dims=True) if form.soft else zero,
-        tl.sum(t.plain_mass, axis, keep_dims=True) if form.given != "" else zero,
-        tl.sum(t.plain_distance, axis, keep_dims=True) if form.given != "" else zero,
-        tl.sum(t.pivot_weight, axis, keep_dims=True) if form.given != "" else zero,
+        tl.sum(t.others, 1, keep_dims=True),
+        tl.sum(t.mass, 1, keep_dims=True) if form.soft else zero,
+        tl.sum(t.power, 1, keep_dims=True) if form.soft else zero,
+        tl.sum(t.deficit, 1, keep_dims=True) if form.soft else zero,
+        tl.sum(t.distance, 1, keep_dims=True) if form.soft else zero,
+        tl.sum(t.plain_mass, 1, keep_dims=True) if form.given != "" else zero,
+        tl.sum(t.plain_distance, 1, keep_dims=True) if form.given != "" else zero,
+        tl.sum(t.pivot_weight, 1, keep_dims=True) if form.given != "" else zero,
     )
     return Summary(leader, totals)

@@ -1,13 +1,15 @@
 """Reads index targets, and what they point at."""
 
+# mypy: disable-error-code="untyped-decorator"
+
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from ..arguments import Inputs
+from .access import Rows, row_start
 from .row_math import MINUS_INFINITY, present
-from .tiles import Rows, row_start
 
 
 class Targets(NamedTuple):

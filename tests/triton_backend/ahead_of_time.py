@@ -1,0 +1,153 @@
+"""Compiles, for a GPU that need not be present, what the backend would launch on it.
+
+    python -m tests.triton_backend.ahead_of_time sm_90 [--random COUNT] [--settings NAME]
+
+prints a line of JSON for each kernel. It needs a process without TRITON_INTERPRET.
+"""
+
+import argparse
+import json
+import random
+import re
+import subprocess
+import tempfile
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from rjm_fast._backends.interface import Backend, Options, Problem, real_dtype
+from rjm_fast._backends.triton import runners, settings
+from rjm_fast._backends.triton.launches import Queue
+from rjm_fast._backends.triton.plan import Limits
+
+from .workloads import TARGETS, WORKLOADS, Workload
+
+
+def _nvidia_report(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        tool = triton.knobs.nvidia.cuobjdump.path
+        usage = subprocess.check_output([tool, "-res-usage", file.name], text=True)
+    numbers = {name: int(value) for name, value in re.findall(r"([A-Z]+):(\d+)", usage)}
+    accesses = re.findall(r"\b(ld|st)\.global\S*?(?:\.v(\d))?\.[bfu](\d+)\s", kernel.asm["ptx"])
+    return {
+        "registers": numbers["REG"],
+        "spilled_bytes": numbers["STACK"] + numbers["LOCAL"],
+        "accesses": [(kind == "st", int(count or 1) * int(bits)) for kind, count, bits in accesses],
+        "atomics": bool(re.search(r"\b(atom|red)\.", kernel.asm["ptx"])),
+    }
+
+
+def _amd_report(kernel):
+    code = kernel.asm["amdgcn"]
+    numbers = {name: int(value) for name, value in re.findall(r"\.(\w+):\s+(\d+)\n", code)}
+    bits = {"dwordx4": 128, "dwordx2": 64, "dword": 32}
+    accesses = re.findall(r"\b(?:global|buffer)_(load|store)_(\w+)", code)
+    return {
+        "registers": numbers["vgpr_count"],
+        "spilled_bytes": numbers["private_segment_fixed_size"] + 4 * numbers["vgpr_spill_count"],
+        "accesses": [(kind == "store", bits.get(size, 16)) for kind, size in accesses],
+        "atomics": "_atomic_" in code,
+    }
+
+
+def _stores_are_fenced(kernel, element):
+    """Whether the compiler has moved no load between a barrier and the store that it guards."""
+    events = re.findall(r"(barrier|tt\.load|tt\.store)\b(.*)", kernel.asm["ttgir"])
+    stores = [i for i, (name, rest) in enumerate(events) if name == "tt.store" and element in rest]
+    return all(events[i - 1][0] == "barrier" for i in stores)
+
+
+class Compiler(runners.Runner, Backend):
+    """A backend whose launches compile their kernel and stop there."""
+
+    takes_unchecked_targets = True
+
+    def __init__(self, target, table):
+        self.target, self.label = target, ""
+        self.limits = Limits(target.warp_size, processors=132)
+        self.queue = Queue(self, table)
+
+    def describe(self):
+        return str(self.target)
+
+    def run(self, launch):
+        self.queue.submit(launch)
+
+    def launcher(self, name, form):
+        kernel = runners.compile_kernel(name, form, self.target)
+        report = (_amd_report if self.target.backend == "hip" else _nvidia_report)(kernel)
+        accesses = report.pop("accesses")
+        report |= {
+            "loads_of_128_bits": accesses.count((False, 128)),
+            "stores_of_128_bits": accesses.count((True, 128)),
+            "shared_bytes": kernel.metadata.shared,
+            "threads": kernel.metadata.num_warps * self.target.warp_size,
+        }
+        if form.element == "bf16":  # the one type that only a gradient is stored in
+            report["fenced"] = _stores_are_fenced(kernel, "ptr<bf16>")
+        print(json.dumps({"workload": self.label, "kernel": name, **report, "form": vars(form)}))
+        return lambda programs, job: None
+
+    def compile(self, label, workload):
+        self.label = label
+        shape, dtype, flags = workload.shape, getattr(torch, workload.dtype), workload.flags.split()
+        # Nothing touches these pages, so they take no memory.
+        logits = torch.empty(shape, dtype=dtype)
+        if "unaligned" in flags:
+            logits = torch.empty(logits.numel() + 1, dtype=dtype)[1:].view(shape)
+        if "stepped" in flags:
+            logits = torch.empty((*shape, 2), dtype=dtype)[..., 0]
+        if "shifted" in flags:
+            logits = torch.empty(shape[0], shape[2] + 1, shape[1], dtype=dtype)[:, :-1].mT
+        real = real_dtype(dtype)
+        if "probabilities" in flags:
+            target = torch.empty_like(logits, dtype=real)
+        else:
+            target = torch.empty((shape[0], *shape[2:]), dtype=torch.int64)
+        weight = torch.empty(shape[1], dtype=real) if "weight" in flags else None
+        smoothing, softcap = 0.1 * ("smoothing" in flags), 30.0 * ("softcap" in flags)
+        options = Options(-100, smoothing, 0.5, 0.0, 1.0, softcap, 0.0, True, None)
+        problem, grad = Problem(logits, target, weight, options), torch.empty_like(logits)
+        if "sums" in flags:
+            self.sums(problem)
+        elif "backward" in flags:
+            self.backward(problem, torch.empty(1), torch.empty(1), grad, 2.0)
+        else:
+            self.step(problem, grad, with_stats="stats" in flags)
+
+
+def _random_workload(draw):
+    classes, inner = int(2 ** draw.uniform(0, 18)), draw.choice([1, 1, 1, 3, 64, 4097])
+    classes = draw.choice([classes, max(classes // 8 * 8, 1)])
+    classes = classes % 700 + 1 if inner > 3 else classes
+    shape = (draw.choice([2, 300]), classes, inner)
+    flags = ["probabilities", "weight", "smoothing", "softcap", "stats"]
+    flags = [flag for flag in flags if draw.random() < 0.3]
+    flags.append(draw.choice(["", "", "", "unaligned", "stepped", "shifted"]))
+    flags.append(draw.choice(["", "", "", "", "backward", "sums"]))
+    dtype = draw.choice(["bfloat16", "bfloat16", "float16", "float32", "float32", "float64"])
+    return Workload(shape, dtype, " ".join(flags))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("target", choices=TARGETS)
+    parser.add_argument("--random", type=int, metavar="COUNT", help="draw so many workloads")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--settings", choices=settings.CANDIDATES)
+    given = parser.parse_args()
+    table = settings.CANDIDATES.get(given.settings, settings.DEFAULT)
+    compiler = Compiler(GPUTarget(*TARGETS[given.target]), table)
+    workloads = WORKLOADS
+    if given.random:
+        draw = random.Random(given.seed)
+        workloads = {str(x): x for x in (_random_workload(draw) for _ in range(given.random))}
+    for label, workload in workloads.items():
+        compiler.compile(label, workload)
+
+
+if __name__ == "__main__":
+    main()

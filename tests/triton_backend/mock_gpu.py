@@ -1,0 +1,125 @@
+"""Drives the backend's GPU path, through Triton's own C launcher, into `mock_libcuda.c`.
+
+Two GPUs are pretended, of which 0 is current and the tensors are on 1. It prints one line of JSON.
+"""
+
+import contextlib
+import ctypes
+import json
+import os
+import re
+import struct
+import sys
+import types
+
+import torch
+
+from rjm_fast._backends.interface import Options, Problem
+from rjm_fast._backends.triton import TritonBackend
+
+STREAMS = [0x5000, 0x7000]
+_FORMATS = {"i32": "i", "i64": "q", "fp32": "f", "fp64": "d"}
+current = [0]
+
+
+class OnSecondGpu(torch.Tensor):
+    is_cuda, is_cpu = True, False
+
+    def get_device(self):
+        return 1
+
+
+def pretend_gpus():
+    @contextlib.contextmanager
+    def switch(index):
+        current.append(index)
+        yield
+        current.pop()
+
+    torch.cuda.is_available = lambda: True
+    torch.cuda.current_device = lambda: current[-1]
+    torch.cuda.device = switch
+    torch.cuda.get_device_capability = lambda index: (9, 0) if index == 1 else (7, 5)
+    torch.cuda.get_device_properties = lambda _: types.SimpleNamespace(multi_processor_count=132)
+    torch._C._cuda_getCurrentRawStream = STREAMS.__getitem__
+
+    import triton
+    from triton.backends.nvidia.driver import CudaDriver
+
+    # Lazily, as Triton does, so that a failure to build it falls where it would.
+    type(triton.runtime.driver).active = property(
+        lambda self, made={}: made.get(0) or made.setdefault(0, CudaDriver())
+    )
+
+
+def _leaves(record):
+    return [x for item in record for x in (_leaves(item) if isinstance(item, tuple) else [item])]
+
+
+def check_launches(library, log):
+    """Hold what reaches the driver to the job, and to the parameters that the PTX declares."""
+    from rjm_fast._backends.triton import arguments, runners
+
+    def variable(kind, name):
+        return kind.in_dll(library, name)
+
+    make_launcher, compile_kernel, compiled = runners.GpuRunner.launcher, runners.compile_kernel, []
+
+    def recorded(*given):
+        compiled.append(compile_kernel(*given))
+        return compiled[-1]
+
+    def launcher(runner, name, form):
+        launch = make_launcher(runner, name, form)
+        assert current[-1] == 1
+        declared = re.findall(r"\.param \.[bfu](\d+) .*_param_\d+", compiled[-1].asm["ptx"])
+        formats = [_FORMATS.get(kind, "Q") for kind in _leaves(arguments.job_types(form))]
+        sizes = [struct.calcsize(code) for code in formats]
+        assert [int(bits) // 8 for bits in declared[: len(sizes)]] == sizes
+
+        def checked(programs, job):
+            variable(ctypes.c_uint, "argument_count").value = len(sizes)
+            variable(ctypes.c_uint * len(sizes), "argument_sizes")[:] = sizes
+            launch(programs, job)
+            packed = map(struct.pack, formats, _leaves(job))
+            expected = [int.from_bytes(value, "little") for value in packed]
+            assert variable(ctypes.c_uint64 * len(sizes), "arguments")[:] == expected
+            assert variable(ctypes.c_uint * 3, "grid")[:] == [programs, 1, 1]
+            assert variable(ctypes.c_uint * 3, "block")[:] == [form.threads, 1, 1]
+            assert variable(ctypes.c_size_t, "stream").value == STREAMS[1] and current[-1] == 1
+            log.append(name)
+
+        return checked
+
+    runners.compile_kernel, runners.GpuRunner.launcher = recorded, launcher
+
+
+def step(backend, rows, dtype=torch.float32, q=0.5, ce_weight=0.0, ignore_index=-100):
+    logits = torch.empty(rows, 24, dtype=dtype).as_subclass(OnSecondGpu)
+    target = torch.zeros(rows, dtype=torch.int64).as_subclass(OnSecondGpu)
+    options = Options(ignore_index, 0.0, q, ce_weight, 1 / 3, 0.0, 0.0, True, None)
+    backend.step(Problem(logits, target, None, options), logits)
+
+
+def main():
+    library = ctypes.CDLL(os.path.join(os.environ["TRITON_LIBCUDA_PATH"], "libcuda.so.1"))
+    pretend_gpus()
+    backend, log = TritonBackend(), []
+    check_launches(library, log)
+    found = {"refusals": [backend.refusal(torch.device("cuda", index)) for index in (0, 1)]}
+    if sys.argv[1] == "launch":
+        modules = ctypes.c_uint.in_dll(library, "modules")
+        step(backend, 1000)
+        found["first_step"], found["modules"] = list(log), [modules.value]
+        for rows in (1, 2, 16, 17, 4096, 100_001):
+            step(backend, rows)
+        for value in (1, 0.25, torch.tensor(0.3)):
+            step(backend, 1000, q=value, ce_weight=value, ignore_index=2**40)
+        found["modules"].append(modules.value)
+        step(backend, 3, torch.float64, q=0.1)
+        found["launches"] = [len(log), ctypes.c_uint.in_dll(library, "launches").value]
+    print(json.dumps(found))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,22 @@
+"""Runs a module of this package where Triton compiles, with a cache of its own."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+
+def run_module(name, arguments, cache, **environment):
+    """Return the lines of JSON that it prints."""
+    environment = {**os.environ, "TRITON_CACHE_DIR": str(cache), **environment}
+    environment.pop("TRITON_INTERPRET", None)
+    done = subprocess.run(
+        [sys.executable, "-m", f"{__package__}.{name}", *arguments],
+        cwd=Path(__file__).parents[2],
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    return [json.loads(line) for line in done.stdout.splitlines()]

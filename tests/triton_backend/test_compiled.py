@@ -1,0 +1,30 @@
+"""The machine code of real launch configurations, compiled for GPUs that are not here."""
+
+import pytest
+
+from ..subjects.triton import needs_triton
+from .process import run_module
+from .workloads import TARGETS, WORKLOADS
+
+pytestmark = needs_triton
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_machine_code(target, tmp_path):
+    from rjm_fast._backends.triton.kernels import KERNELS
+
+    reports = run_module("ahead_of_time", [target], tmp_path)
+    assert {report["kernel"] for report in reports} == set(KERNELS)
+    assert {report["workload"] for report in reports} == set(WORKLOADS)
+    for report in reports:
+        kernel, form = report["kernel"], report["form"]
+        assert report["spilled_bytes"] == 0, report
+        assert report["threads"] <= 1024 and report["shared_bytes"] <= 48 * 1024, report
+        assert report.get("fenced", True) and not report["atomics"], report
+        if WORKLOADS[report["workload"]].shape[1] > 1000 and kernel not in ("count", "total"):
+            # Every logit of a tile must go through one of these.
+            size = 4 if form["element"] == "fp32" else 2
+            vectors = form["block"] * form["rows"] * size // 16 // report["threads"]
+            read = vectors * (3 if form["given"] else 1) * (2 if kernel == "streamed" else 1)
+            assert report["loads_of_128_bits"] >= read > 0, report
+            assert report["stores_of_128_bits"] >= (0 if kernel == "parts" else vectors), report

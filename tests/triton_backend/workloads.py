@@ -1,0 +1,29 @@
+"""The GPUs and the problems, at real sizes, for which kernels are compiled ahead of time."""
+
+from typing import NamedTuple
+
+TARGETS = {
+    "sm_80": ("cuda", 80, 32),
+    "sm_90": ("cuda", 90, 32),
+    "sm_100": ("cuda", 100, 32),
+    "gfx942": ("hip", "gfx942", 64),
+}
+
+
+class Workload(NamedTuple):
+    shape: tuple
+    dtype: str
+    flags: str = ""
+
+
+WORKLOADS = {
+    "longest_held": Workload((512, 32768), "bfloat16", "stats"),
+    "held_odd": Workload((512, 1003), "float32"),
+    "held_smoothed": Workload((512, 8001), "bfloat16", "smoothing stats"),
+    "streamed_odd": Workload((512, 50257), "bfloat16"),
+    "backward_odd": Workload((512, 50257), "bfloat16", "backward"),
+    "split_everything": Workload((4, 262144), "bfloat16", "probabilities weight softcap"),
+    "few_classes": Workload((65536, 10), "float64"),
+    "images": Workload((8, 19, 4096), "bfloat16"),
+    "images_many_classes": Workload((64, 300, 4096), "float16"),
+}
