@@ -6,15 +6,19 @@ import pkgutil as _pkgutil
 __path__ = _pkgutil.extend_path(__path__, __name__)
 
 from ._backends import available_backends
-from ._functional import RJMStats, rjm_loss, rjm_loss_and_grad
-from ._modules import RJMLoss
+from ._functional import rjm_loss, rjm_loss_and_grad
+from ._linear.functional import linear_rjm_loss
+from ._modules import LinearRJMLoss, RJMLoss
+from ._stats import RJMStats
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "LinearRJMLoss",
     "RJMLoss",
     "RJMStats",
     "available_backends",
+    "linear_rjm_loss",
     "rjm_loss",
     "rjm_loss_and_grad",
 ]

@@ -59,7 +59,10 @@ class _KernelLoss(torch.autograd.Function):
 
         # Saved-tensor hooks may hand tensors back with other strides.
         problem = Problem(logits, target, weight, options).packed()
-        if not plain:
+        if options.class_total:
+            if torch.is_grad_enabled() or not _context.has_memory(upstream):
+                raise no_formula_across_ranks()
+        elif not plain:
             return _ops.traceable_gradient(problem, state, pivots, upstream, backend.name), None
         guessed = bool(guesses)
         if guessed:
@@ -73,7 +76,7 @@ class _KernelLoss(torch.autograd.Function):
         return grad, None
 
 
-def kernels_can_read(problem: Problem, backend: str, tracing: bool, *more: object) -> bool:
+def _kernels_can_read(problem: Problem, backend: str, tracing: bool, *more: object) -> bool:
     """Whether the tensors are ordinary ones. If not, a named kernel raises."""
     logits, target, weight, options = problem
     for value in (logits, target, weight, options.q, options.ce_weight, options.divisor, *more):
@@ -92,43 +95,72 @@ def kernels_can_read(problem: Problem, backend: str, tracing: bool, *more: objec
 
 def by_formula(problem: Problem, with_stats: bool) -> Outputs:
     logits, target, _, options = problem
-    readable = target.is_cpu and not _context.is_tracing() and _context.has_memory(target)
-    if readable and target.dtype is torch.int64:
-        check_target_range(target, logits.shape[1], options.ignore_index)
+    if target.is_cpu and target.dtype is torch.int64 and not _context.is_tracing():
+        values = torch.func.debug_unwrap(target)  # under vmap, every example's targets
+        if _context.has_memory(values):
+            check_target_range(values, logits.shape[1], options.ignore_index)
     loss, nll = _formula.evaluate(problem, with_stats)
     return loss, nll, logits.argmax(1) if with_stats else None
 
 
-def guess_pays(logits: Tensor, options: Options) -> bool:
-    # Float16 comes with a GradScaler, and hooks mean that the user wants to save memory.
-    return options.reduce and logits.dtype is not torch.float16 and not _context.has_saving_hooks()
-
-
-def loss(problem: Problem, backend: str, with_stats: bool, inplace: bool) -> Outputs:
-    logits, target, weight, options = problem
-    tracing, recording = _context.is_tracing(), torch.is_grad_enabled()
+def needs_formula(problem: Problem, backend: str, tracing: bool, *more: object) -> bool:
+    _, target, weight, _ = problem
     beyond_logits = target.requires_grad or (weight is not None and weight.requires_grad)
-    if (
+    return (
         _context.is_transforming()
-        or (recording and beyond_logits)
-        or not kernels_can_read(problem, backend, tracing)
-        or (tracing and backend == "torch")
-    ):
-        return by_formula(problem, with_stats)
-    if tracing:
-        value, _, nll, prediction = _ops.loss_op(*_ops.flatten(problem), with_stats, backend)
-        return value, nll, prediction
+        or (beyond_logits and torch.is_grad_enabled())
+        or not _kernels_can_read(problem, backend, tracing, *more)
+    )
 
-    kernel = _backends.pick(backend, logits.device)
-    if not (recording and logits.requires_grad):
+
+def no_formula_across_ranks() -> RuntimeError:
+    return RuntimeError(
+        "with the classes shared out among ranks, only first derivatives by the logits of ordinary "
+        "tensors are available: no create_graph, torch.func, forward mode or target gradients"
+    )
+
+
+def guess_pays(logits: Tensor, options: Options) -> bool:
+    # Float16 comes with a GradScaler, hooks mean that the user wants to save memory, and a slice of
+    # the classes has no single step.
+    return (
+        options.reduce
+        and logits.dtype is not torch.float16
+        and not options.class_total
+        and not _context.has_saving_hooks()
+    )
+
+
+def by_kernel(problem: Problem, kernel: Backend, with_stats: bool, inplace: bool) -> Outputs:
+    logits = problem.logits
+    if not (torch.is_grad_enabled() and logits.requires_grad):
         value, _, nll, prediction = kernel.forward(problem, with_stats)
         return value, nll, prediction
     if inplace and _context.may_overwrite(logits):
         plan = _Plan.OVERWRITE
     else:
-        plan = _Plan.GUESS if guess_pays(logits, options) else _Plan.DEFER
+        plan = _Plan.GUESS if guess_pays(logits, problem.options) else _Plan.DEFER
     outputs = _KernelLoss.apply(logits, (problem, kernel, plan, with_stats))
     return outputs if with_stats else (outputs, None, None)
+
+
+def loss(problem: Problem, backend: str, with_stats: bool, inplace: bool) -> Outputs:
+    tracing = _context.is_tracing()
+    # Traced, the fallback is torch's own operators, which any exporter knows.
+    if needs_formula(problem, backend, tracing) or (tracing and backend == "torch"):
+        return by_formula(problem, with_stats)
+    if tracing:
+        value, _, nll, prediction = _ops.loss_op(*_ops.flatten(problem), with_stats, backend)
+        return value, nll, prediction
+    return by_kernel(problem, _backends.pick(backend, problem.logits.device), with_stats, inplace)
+
+
+def step(
+    problem: Problem, kernel: Backend, with_stats: bool, scale: float | Tensor, out: Tensor | None
+) -> tuple[Outputs, Tensor]:
+    grad = kernel.new_gradient(problem.logits) if out is None else out
+    value, _, nll, prediction = kernel.step(problem, grad, scale, with_stats)
+    return (value, nll, prediction), grad
 
 
 def loss_and_grad(
@@ -137,7 +169,7 @@ def loss_and_grad(
     """Do the single step. The gradient is in `out` only if that is what comes back."""
     logits = problem.logits
     tracing = _context.is_tracing()
-    if not kernels_can_read(problem, backend, tracing, scale, out):
+    if not _kernels_can_read(problem, backend, tracing, scale, out):
 
         def scaled_loss(values: Tensor) -> tuple[Tensor, Outputs]:
             outputs = by_formula(problem._replace(logits=values), with_stats)
@@ -151,7 +183,4 @@ def loss_and_grad(
         upstream = _ops.as_tensor(scale, logits)
         grad = _ops.gradient_op(*arguments, state, prediction, upstream, backend)
         return (value, nll, prediction), grad
-    kernel = _backends.pick(backend, logits.device)
-    grad = kernel.new_gradient(logits) if out is None else out
-    value, _, nll, prediction = kernel.step(problem, grad, scale, with_stats)
-    return (value, nll, prediction), grad
+    return step(problem, _backends.pick(backend, logits.device), with_stats, scale, out)

@@ -15,6 +15,17 @@ from ._backends.interface import Options, Problem, real_dtype
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _INDEX_DTYPES = (torch.int64, torch.int32, torch.uint8)
 _MAX_CLASSES = 2**31 - 2**16  # kernels number a row's classes in 32 bits, a block at a time
+OPTION_NAMES = (  # the arguments of check_options
+    "ignore_index",
+    "reduction",
+    "label_smoothing",
+    "q",
+    "ce_weight",
+    "logit_scale",
+    "softcap",
+    "z_loss",
+    "normalizer",
+)
 
 
 def check_number(name: str, value: Any) -> Any:
@@ -101,11 +112,11 @@ def check_options(
         0.0 if softcap is None else _positive("softcap", softcap),
         _non_negative("z_loss", z_loss),
         reduction != "none",
-        _check_divisor(normalizer, reduction),
+        check_divisor(normalizer, reduction),
     )
 
 
-def _check_divisor(normalizer: Any, reduction: str) -> float | Tensor | None:
+def check_divisor(normalizer: Any, reduction: str) -> float | Tensor | None:
     if normalizer is None:
         return None if reduction == "mean" else 1.0
     if reduction != "mean":
@@ -147,14 +158,9 @@ def as_rows(tensor: Tensor) -> Tensor:
     return tensor.unsqueeze(0) if dims == 1 else tensor.flatten(2) if dims > 3 else tensor
 
 
-def check_target(
-    target: Tensor,
-    dtype: torch.dtype,
-    shape: tuple[int, ...],
-    positions: tuple[int, ...],
-    ignore_index: int,
-) -> Tensor:
-    """Return the target of logits with this dtype and shape, in a dtype that backends read."""
+def check_target_form(
+    target: Tensor, shape: tuple[int, ...], positions: tuple[int, ...], ignore_index: int
+) -> None:
     kind = target.dtype
     if kind in _INDEX_DTYPES:
         # Like torch, take (1) as the target of a single row.
@@ -163,7 +169,7 @@ def check_target(
                 f"target must have shape {tuple(positions)} for class indices (or be floating "
                 f"point, of shape {tuple(shape)}, for probabilities), got {_describe(target)}"
             )
-        return (target if kind is torch.int64 else target.long()).contiguous()
+        return
     if kind not in FLOAT_DTYPES:
         raise TypeError(
             "target must hold class indices (int64, int32 or uint8) or probabilities (floating "
@@ -178,7 +184,20 @@ def check_target(
         raise ValueError(
             f"ignore_index must be negative with probability targets, got {ignore_index}"
         )
-    return target if kind is dtype else target.to(real_dtype(dtype))
+
+
+def check_target(
+    target: Tensor,
+    dtype: torch.dtype,
+    shape: tuple[int, ...],
+    positions: tuple[int, ...],
+    ignore_index: int,
+) -> Tensor:
+    """Return the target of logits with this dtype and shape, in a form that backends read."""
+    check_target_form(target, shape, positions, ignore_index)
+    if target.dtype in _INDEX_DTYPES:
+        return (target if target.dtype is torch.int64 else target.long()).contiguous()
+    return target if target.dtype is dtype else target.to(real_dtype(dtype))
 
 
 def check_weight(weight: Tensor, classes: int, like: Tensor) -> Tensor:
@@ -212,19 +231,32 @@ def place_options(options: Options, like: Tensor) -> Options:
     return options
 
 
+def check_no_group(process_group: object, class_range: object) -> None:
+    if process_group is not None or class_range is not None:
+        raise ValueError("a DTensor knows its own ranks: leave out process_group and class_range")
+
+
+def check_logits_shape(shape: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
+    """Return the number of classes, and the shape without them."""
+    if not shape:
+        raise ValueError("input must have shape (C), (N, C) or (N, C, d1, ...), got a 0-d tensor")
+    return (shape[0], ()) if len(shape) == 1 else (shape[1], shape[:1] + shape[2:])
+
+
 def check_problem(
-    input: Tensor, target: Tensor, weight: Tensor | None, options: Options
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    options: Options,
+    class_total: int | None = None,
 ) -> tuple[Problem, tuple[int, ...]]:
     """Return the problem, and the shape that the caller expects of one value a row."""
     check_tensor("input", input)
     check_tensor("target", target, input.device)
     check_float("input", input)
     shape = tuple(input.shape)
-    if not shape:
-        raise ValueError("input must have shape (C), (N, C) or (N, C, d1, ...), got a 0-d tensor")
-    classes, positions = (shape[0], ()) if len(shape) == 1 else (shape[1], shape[:1] + shape[2:])
-    if not options.class_total:
-        check_classes("input", classes, 0 in positions)
+    classes, positions = check_logits_shape(shape)
+    check_classes("input", classes if class_total is None else class_total, 0 in positions)
     target = check_target(target, input.dtype, shape, positions, options.ignore_index)
     if weight is not None:
         weight = check_weight(weight, classes, input)

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
@@ -34,6 +38,20 @@ def is_wrapper(tensor: Tensor) -> bool:
         and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
         and kind not in (FakeTensor, FunctionalTensor)
     )
+
+
+def is_dtensor(value: object) -> bool:
+    if type(value) is Tensor:
+        return False
+    # Importing the module is slow, and whoever has a DTensor has done it.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, module.DTensor)
+
+
+@torch._disable_dynamo  # unlike torch.compiler.disable, it does not import the compiler
+def untraced(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call the function outside torch.compile's graph."""
+    return function(*arguments)
 
 
 def has_memory(tensor: Tensor) -> bool:

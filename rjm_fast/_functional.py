@@ -2,39 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import _reduction
 
-from . import _autograd, _backends, _checks, _replay
-
-
-class RJMStats(NamedTuple):
-    """What ``return_stats=True`` adds: one value for each position, without gradient.
-
-    Attributes:
-        nll: Plain ``-log p_target``, without weights or smoothing; 0 where ignored. For
-            probability targets, ``-sum(target * log p)``.
-        prediction: The class with the largest logit, the lowest one on ties.
-    """
-
-    nll: Tensor
-    prediction: Tensor
-
-
-def present(
-    outputs: _autograd.Outputs, positions: tuple[int, ...], reduced: bool, return_stats: bool
-) -> Any:
-    """Give per-row outputs the caller's shape."""
-    loss, nll, prediction = outputs
-    if not reduced and loss.shape != positions:
-        loss = loss.reshape(positions)
-    if not return_stats:
-        return loss
-    assert nll is not None and prediction is not None
-    return loss, RJMStats(nll.reshape(positions), prediction.reshape(positions))
+from . import _autograd, _backends, _checks, _context, _replay
+from ._backends.interface import Problem
+from ._parallel import sharded
+from ._stats import present
 
 
 def rjm_loss(
@@ -56,6 +33,8 @@ def rjm_loss(
     return_stats: bool = False,
     inplace_backward: bool = False,
     backend: str = "auto",
+    process_group: Any = None,
+    class_range: tuple[int, int] | None = None,
 ) -> Any:
     """Compute the Reduced Jeffries-Matusita loss: a drop-in for ``F.cross_entropy``.
 
@@ -88,6 +67,11 @@ def rjm_loss(
         return_stats: Also return :class:`RJMStats`, from the same pass.
         inplace_backward: Let backward write the gradient over ``input`` where that is safe.
         backend: ``"auto"``, ``"cpu"``, ``"triton"``, ``"cuda"`` or ``"torch"``.
+        process_group: The ranks among which the classes are shared out, in consecutive slices.
+            Index targets are global; ``weight`` and probabilities are this rank's slices. A
+            DTensor ``input`` needs none, and gives a DTensor.
+        class_range: ``(start, total)``: this rank's first class, and the number of all classes.
+            It saves exchanging the sizes.
 
     Returns:
         The loss, or ``(loss, stats)``. It is float32, or float64 for float64 logits.
@@ -114,17 +98,77 @@ def rjm_loss(
         normalizer,
     )
     key = None
+    if process_group is not None or class_range is not None or _context.is_dtensor(input):
+        options = dict(zip(_checks.OPTION_NAMES, given, strict=True))
+        options |= {"weight": weight, "return_stats": return_stats, "backend": backend}
+        return _context.untraced(
+            _across_ranks, input, target, process_group, class_range, inplace_backward, options
+        )
     if not (return_stats or inplace_backward):
         key = _replay.signature(input, target, weight, backend, given)
         if key is not None and (recording := _replay.recordings.get(key)):
             return _replay.ReplayedLoss.apply(input, target, weight, recording)
 
     _backends.check_name(backend)
-    options = _checks.check_options(*given)
-    problem, positions = _checks.check_problem(input, target, weight, options)
+    checked = _checks.check_options(*given)
+    problem, positions = _checks.check_problem(input, target, weight, checked)
     outputs = _autograd.loss(problem, backend, bool(return_stats), inplace_backward)
     if key is not None:
         _replay.remember(key, (input, target, weight), problem)
+    return present(outputs, positions, checked.reduce, return_stats)
+
+
+def _across_ranks(
+    input: Tensor,
+    target: Tensor,
+    group: Any,
+    class_range: Any,
+    inplace: bool,
+    options: dict[str, Any],
+) -> Any:
+    if _context.is_dtensor(input):
+        from ._parallel import dtensor
+
+        _checks.check_no_group(group, class_range)
+        # Never in place: a DTensor's version counter does not see its local tensor change.
+        return dtensor.loss_of_logits(_loss_of_slice, input, target, options)
+    return _loss_of_slice(input, target, _locate(input, group, class_range), inplace, **options)
+
+
+def _locate(input: Tensor, group: Any, class_range: Any) -> sharded.Slice:
+    _checks.check_tensor("input", input)
+    classes, _ = _checks.check_logits_shape(tuple(input.shape))
+    return sharded.locate(group, class_range, classes, input.device)
+
+
+def _join(
+    problem: Problem, part: sharded.Slice, backend: str
+) -> tuple[Problem, sharded.ShardedBackend]:
+    if _autograd.needs_formula(problem, backend, _context.is_tracing()):
+        raise _autograd.no_formula_across_ranks()
+    options, kernel, _ = sharded.join(problem, part, _backends.pick(backend, problem.logits.device))
+    return problem._replace(options=options), kernel
+
+
+def _loss_of_slice(
+    input: Tensor,
+    target: Tensor,
+    part: sharded.Slice | None,
+    inplace: bool = False,
+    *,
+    weight: Tensor | None,
+    return_stats: bool,
+    backend: str,
+    **numbers: Any,
+) -> Any:
+    if part is None:
+        return rjm_loss(
+            input, target, weight, return_stats=return_stats, backend=backend, **numbers
+        )
+    _backends.check_name(backend)
+    options = _checks.check_options(**numbers)
+    problem, positions = _checks.check_problem(input, target, weight, options, part.total)
+    outputs = _autograd.by_kernel(*_join(problem, part, backend), bool(return_stats), inplace)
     return present(outputs, positions, options.reduce, return_stats)
 
 
@@ -146,6 +190,8 @@ def rjm_loss_and_grad(
     normalizer: float | Tensor | None = None,
     return_stats: bool = False,
     backend: str = "auto",
+    process_group: Any = None,
+    class_range: tuple[int, int] | None = None,
 ) -> tuple[Any, Tensor]:
     """Compute the loss and its gradient in one step, without autograd.
 
@@ -183,16 +229,26 @@ def rjm_loss_and_grad(
     scale = _checks.read_if_free("grad_scale", grad_scale)
     if not isinstance(scale, Tensor):
         scale = _checks.check_number("grad_scale", scale)
+    if _context.is_dtensor(input):
+        raise TypeError(
+            "input must not be a DTensor here: pass input.to_local() with its process_group"
+        )
+    part = None
+    if process_group is not None or class_range is not None:
+        part = _context.untraced(_locate, input, process_group, class_range)
     with torch.no_grad():
-        problem, positions = _checks.check_problem(input, target, weight, options)
+        total = None if part is None else part.total
+        problem, positions = _checks.check_problem(input, target, weight, options, total)
         rows_out = None
         if out is not None:
             _checks.check_out(out, input, {"target": target, "weight": weight})
             rows_out = problem.logits if out is input else _checks.as_rows(out)
-        scale = _checks.beside(scale, input)
-        outputs, grad = _autograd.loss_and_grad(
-            problem, backend, bool(return_stats), scale, rows_out
-        )
+        work = (bool(return_stats), _checks.beside(scale, input), rows_out)
+        if part is None:
+            outputs, grad = _autograd.loss_and_grad(problem, backend, *work)
+        else:
+            joined = _context.untraced(_join, problem, part, backend)
+            outputs, grad = _context.untraced(_autograd.step, *joined, *work)
         loss = present(outputs, positions, options.reduce, return_stats)
         return loss, _deliver(grad, rows_out, out, input.shape)
 

@@ -14,12 +14,12 @@ from torch import Tensor
 from . import _backends, _checks, _context, _formula
 from ._backends.interface import Options, Problem, Result, new_result, real_dtype
 
-_PROBLEM_SCHEMA = (
+PROBLEM_SCHEMA = (
     "Tensor logits, Tensor target, Tensor? weight, Tensor q, Tensor ce_weight, Tensor? divisor, "
     "int ignore_index, float label_smoothing, float logit_scale, float softcap, float z_loss, "
     "bool reduce"
 )
-_TENSOR_ARGUMENTS = 6
+TENSOR_ARGUMENTS = 6
 
 
 def as_tensor(value: float | Tensor, like: Tensor) -> Tensor:
@@ -77,7 +77,7 @@ def _filled(result: Result) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 @torch.library.custom_op(
     "rjm_fast::loss",
     mutates_args=(),
-    schema=f"({_PROBLEM_SCHEMA}, bool with_stats, str backend) -> (Tensor, Tensor, Tensor, Tensor)",
+    schema=f"({PROBLEM_SCHEMA}, bool with_stats, str backend) -> (Tensor, Tensor, Tensor, Tensor)",
 )
 def loss_op(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     problem, (with_stats, name) = _runnable(arguments[:-2]), arguments[-2:]
@@ -92,7 +92,7 @@ def _(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 @torch.library.custom_op(
     "rjm_fast::gradient",
     mutates_args=(),
-    schema=f"({_PROBLEM_SCHEMA}, Tensor state, Tensor prediction, Tensor upstream, str backend) "
+    schema=f"({PROBLEM_SCHEMA}, Tensor state, Tensor prediction, Tensor upstream, str backend) "
     "-> Tensor",
 )
 def gradient_op(*arguments: Any) -> Tensor:
@@ -129,8 +129,8 @@ def formula_gradient(problem: Problem, upstream: Tensor) -> Tensor:
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     _, state, nll, prediction = output
-    ctx.save_for_backward(*inputs[:_TENSOR_ARGUMENTS], state, prediction)
-    ctx.numbers, ctx.backend = inputs[_TENSOR_ARGUMENTS:-2], inputs[-1]
+    ctx.save_for_backward(*inputs[:TENSOR_ARGUMENTS], state, prediction)
+    ctx.numbers, ctx.backend = inputs[TENSOR_ARGUMENTS:-2], inputs[-1]
     ctx.mark_non_differentiable(state, nll, prediction)
 
 

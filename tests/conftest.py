@@ -31,7 +31,7 @@ def pytest_runtest_setup(item):
         if not torch.cuda.is_available():
             pytest.skip("needs a GPU")
     elif item.get_closest_marker("huge") and not item.config.getoption("--huge"):
-        pytest.skip("needs 7 GiB of memory: pass --huge")
+        pytest.skip("needs up to 18 GiB of memory: pass --huge")
 
 
 @pytest.fixture(autouse=True)

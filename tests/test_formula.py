@@ -65,11 +65,12 @@ def test_nothing_counted():
     assert not grad.any()
 
 
-def test_a_bad_target_raises_or_under_vmap_gives_nan():
+def test_a_bad_target_raises():
     logits, target = torch.randn(2, 4), torch.tensor([1, 4])
     with pytest.raises(IndexError, match="target 4"):
         by_formula(logits, target)
-    assert torch.func.vmap(rjm_fast.rjm_loss)(logits, target).isnan().tolist() == [False, True]
+    with pytest.raises(IndexError, match="target 4"):
+        torch.func.vmap(rjm_fast.rjm_loss)(logits, target.int())
 
 
 def test_a_subclass_without_storage_never_reaches_a_kernel():

@@ -4,7 +4,6 @@ import io
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import rjm_fast
@@ -28,9 +27,8 @@ def traced(backend):
     return backend.name
 
 
-def compile_counting(function, compiler="aot_eager", **settings):
-    counter = CompileCounterWithBackend(compiler)
-    return torch.compile(function, backend=counter, fullgraph=True, **settings), counter
+def compile_whole(function, **settings):
+    return torch.compile(function, backend="aot_eager", fullgraph=True, **settings)
 
 
 @pytest.mark.parametrize("name", ["default", "none", "everything", "everything_probabilities"])
@@ -55,6 +53,7 @@ def test_opcheck(backend, name):
     )
 
 
+@torch._dynamo.config.patch(error_on_recompile=True)
 def test_one_graph_serves_every_batch_size_and_schedule(backend, traced):
     criterion = rjm_fast.RJMLoss(label_smoothing=0.1, backend=traced, inplace_backward=True)
 
@@ -62,7 +61,7 @@ def test_one_graph_serves_every_batch_size_and_schedule(backend, traced):
         criterion_value = criterion(values * 1, target, normalizer=count)
         return criterion_value + rjm_fast.rjm_loss(values, target, q=q, ce_weight=q, backend=traced)
 
-    compiled, counter = compile_counting(loss, dynamic=True)
+    compiled = compile_whole(loss, dynamic=True)
     for rows, q in ((7, 0.5), (12, 0.25), (33, 0.75)):
         logits, target, _ = make_case((rows, 9), device=backend.device)
         value = compiled(logits.requires_grad_(), target, torch.tensor(q).to(logits), rows + 40)
@@ -71,13 +70,12 @@ def test_one_graph_serves_every_batch_size_and_schedule(backend, traced):
         second = expect(logits, target, 3, q=q, ce_weight=q)
         assert_close(value, first.loss + second.loss)
         assert_close(logits.grad, first.grad + second.grad)
-    assert counter.frame_count == 1
 
 
 @pytest.mark.parametrize("name", ["none", "everything", "everything_probabilities"])
 def test_compiled_options_and_statistics(backend, traced, name):
     logits, target, options = make_case((2, 5, 3, 4), torch.bfloat16, OPTIONS[name], backend.device)
-    compiled, _ = compile_counting(rjm_fast.rjm_loss)
+    compiled = compile_whole(rjm_fast.rjm_loss)
     logits.requires_grad_()
     loss, stats = compiled(logits, target, return_stats=True, backend=traced, **options)
     (loss * 3).sum().backward()
@@ -105,7 +103,7 @@ def test_inductor_matches_eager(backend, traced):
 def test_the_single_step_compiles(backend):
     logits, target, _ = make_case((7, 9), device=backend.device)
     expected = expect(logits, target, 3)
-    compiled, _ = compile_counting(rjm_fast.rjm_loss_and_grad)
+    compiled = compile_whole(rjm_fast.rjm_loss_and_grad)
     loss, _ = compiled(logits, target, grad_scale=3, out=logits, backend=backend.name)
     assert_close(loss, expected.loss)
     assert_close(logits, expected.grad)

@@ -1,0 +1,1 @@
+"""Vocabulary parallelism: each rank holds a consecutive slice of the classes."""

@@ -1,0 +1,216 @@
+"""A backend over every rank's slice of the classes, built on one that sees this rank's.
+
+Ranks exchange a few numbers for each row, and never logits. Whatever can be wrong on one rank
+alone is exchanged before it is judged, so that all ranks fail together.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .._backends import row_math
+from .._backends.interface import (
+    Backend,
+    Launch,
+    Options,
+    Problem,
+    Result,
+    RowSums,
+    new_result,
+    positions_of,
+    real_dtype,
+    target_range_error,
+)
+
+
+class Slice(NamedTuple):
+    """This rank's part of the classes."""
+
+    group: Any
+    start: int
+    total: int
+    widest: int  # no rank has more classes; the same number on every rank
+
+
+def _gather(values: Tensor, group: Any) -> Tensor:
+    """Stack every rank's values along a new first dimension."""
+    stacked = values.new_empty((dist.get_world_size(group), *values.shape))
+    if values.numel():
+        dist.all_gather(list(stacked.unbind()), values.contiguous(), group=group)
+    return stacked
+
+
+def locate(group: Any, class_range: Any, classes: int, device: torch.device) -> Slice:
+    """Find this rank's slice, exchanging the sizes unless `class_range` gives it."""
+    if group is None:
+        raise ValueError(
+            f"class_range needs a process_group, got class_range={class_range!r} alone"
+        )
+    if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
+        raise TypeError(f"process_group must be a ProcessGroup that has this rank, got {group!r}")
+    if class_range is None:
+        sizes = _gather(torch.tensor(classes, device=device), group).tolist()
+        return Slice(group, sum(sizes[: dist.get_rank(group)]), sum(sizes), max(sizes))
+    if not (
+        isinstance(class_range, tuple | list)
+        and len(class_range) == 2
+        and all(hasattr(number, "__index__") for number in class_range)
+    ):
+        raise TypeError(f"class_range must be two integers, (start, total), got {class_range!r}")
+    start, total = map(int, class_range)
+    return Slice(group, start, total, total)
+
+
+class Agreement(NamedTuple):
+    """What the ranks have settled about a batch."""
+
+    divisor: float | Tensor
+    poison: Tensor  # 0, or NaN if the ranks disagree and that could not be raised
+    widest: int
+
+
+def agree(problem: Problem, part: Slice) -> Agreement:
+    """Check that the ranks hold one batch and all its classes, and find the mean's divisor."""
+    logits, target, _, options = problem
+    rows = logits.shape[0] * (logits.shape[2] if logits.dim() == 3 else 1)
+    zero = logits.new_zeros((), dtype=torch.int64)
+    any_bad = a_bad_value = checksum = zero
+    if target.dtype is torch.int64 and rows:
+        flat = target.view(-1)
+        bad = ((flat < 0) | (flat >= part.total)) & (flat != options.ignore_index)
+        any_bad = bad.any().long()
+        a_bad_value = flat.gather(0, bad.byte().argmax(0, keepdim=True)).squeeze(0)
+        checksum = (flat * torch.arange(1, rows + 1, device=flat.device)).sum()
+    share = row_math.counted_weight(problem).double().view(torch.int64)
+    numbers = [zero + n for n in (rows, part.start, logits.shape[1], part.total)]
+    table = _gather(torch.stack([share, any_bad, a_bad_value, checksum, *numbers]), part.group)
+    shares, any_bad, a_bad_value, checksum, counts, starts, sizes, totals = table.t().contiguous()
+
+    same_batch = ((checksum == checksum[0]) & (counts == rows)).all()
+    consecutive = ((starts == sizes.cumsum(0) - sizes) & (totals == sizes.sum())).all()
+    widest = part.widest
+    if logits.is_cpu:
+        if not consecutive:
+            raise ValueError(
+                "class_range must give consecutive slices in rank order, got starts "
+                f"{starts.tolist()} and totals {totals.tolist()} for {sizes.tolist()} classes"
+            )
+        if any_bad.any():
+            value = int(a_bad_value[any_bad.bool()][0])
+            raise target_range_error(value, part.total, options.ignore_index)
+        if not same_batch:
+            raise ValueError(
+                "every rank of process_group must pass the same targets, but they differ (rows "
+                f"by rank: {counts.tolist()}). Ranks that share out the classes share one batch; "
+                "a weight that FSDP has sharded must be used inside its module's forward"
+            )
+        widest = int(sizes.max())
+    divisor = options.divisor
+    if divisor is None:
+        divisor = shares.view(torch.float64).sum().to(real_dtype(logits.dtype))
+    return Agreement(divisor, torch.where(same_batch & consecutive, 0.0, torch.nan), widest)
+
+
+def _merge(slices: RowSums, owner: Tensor, options: Options) -> RowSums:
+    """Add up the (ranks, rows) sums of slices. Only `owner`'s pivot stays out of the totals."""
+    top = slices.top.amax(0)
+    shift, unit = row_math.shift_of(top), row_math.level_unit(options)
+    rise = shift - slices.top
+    scaled = options.q * unit * -rise
+    below = torch.where(owner, torch.inf, shift - slices.pivot_level)
+    share = torch.where(owner, 0.0, slices.pivot_weight)
+    pivot_scaled = options.q * unit * -below
+    terms = (
+        torch.where(owner, slices.pivot_weight, 0.0),
+        slices.others * torch.exp(unit * -rise) + torch.exp(unit * -below),
+        slices.mass + share,
+        slices.power * scaled.exp() + share * pivot_scaled.exp(),
+        slices.deficit - slices.power * scaled.expm1() - share * pivot_scaled.expm1(),
+        slices.distance + row_math.product(slices.mass, rise) + row_math.product(share, below),
+        slices.plain_mass,
+        slices.plain_distance + row_math.product(slices.plain_mass, rise),
+    )
+    pivot_level = torch.where(owner, slices.pivot_level, -torch.inf).amax(0)
+    return RowSums(top, pivot_level, *(term.sum(0) for term in terms))
+
+
+class ShardedBackend(Backend):
+    """Serves one batch, or chunks of it, about which the ranks have agreed."""
+
+    def __init__(self, local: Backend, group: Any, poison: Tensor) -> None:
+        self.local, self.group, self.poison = local, group, poison
+        self.name = local.name
+
+    def describe(self) -> str:
+        return f"{self.local.describe()}, on each of {dist.get_world_size(self.group)} ranks"
+
+    def new_gradient(self, logits: Tensor) -> Tensor:
+        return self.local.new_gradient(logits)
+
+    def run(self, launch: Launch) -> None:
+        self.local.run(launch)  # the backward stage, which needs no other rank
+
+    def step(
+        self,
+        problem: Problem,
+        grad: Tensor,
+        upstream: float | Tensor = 1.0,
+        with_stats: bool = False,
+    ) -> Result:
+        result = self.forward(problem, with_stats)
+        self.backward(problem, result.state, result.prediction, grad, upstream)
+        return result
+
+    def forward(self, problem: Problem, with_stats: bool = False) -> Result:
+        _, target, _, options = problem
+        result = new_result(problem, with_stats)
+        table = _gather(self._local_table(problem), self.group)
+        *planes, peaks, predictions = table.unbind(1)
+        slices = RowSums(*planes)
+        # The first rank with the largest logit, or with a NaN, has the lowest such class.
+        best = peaks.argmax(0, keepdim=True)
+        if target.is_floating_point():
+            owner = torch.arange(len(table), device=table.device).unsqueeze(1) == best
+        else:
+            owner = torch.ones_like(peaks, dtype=torch.bool)  # the others' pivots are empty
+        rows = row_math.finish_rows(_merge(slices, owner, options), problem)
+        if not target.is_floating_point():
+            flat = target.view(-1)
+            rows = row_math.settle_rows(rows, flat, options.class_total, options.ignore_index)
+
+        assert options.divisor is not None
+        divisor = table.new_zeros(()) + options.divisor
+        loss = row_math.divide(rows.loss.sum(), divisor) if options.reduce else rows.loss
+        result.loss.view(-1).copy_(loss + self.poison)
+        result.state[:-1] = rows.state.view(-1)
+        result.state[-1] = row_math.inverse_of(divisor) + self.poison
+        if result.nll is not None:
+            result.nll.view(-1).copy_(rows.nll)
+        if result.prediction is not None:
+            result.prediction.view(-1).copy_(predictions.gather(0, best).view(-1))
+        return result
+
+    def _local_table(self, problem: Problem) -> Tensor:
+        """Return this slice's sums, largest logit and prediction: float64, one column a row."""
+        logits, _, _, options = problem
+        if logits.shape[1] == 0:
+            rows = torch.Size(positions_of(logits)).numel()
+            table = logits.new_zeros((len(RowSums._fields) + 2, rows), dtype=torch.float64)
+            table[:2] = table[-2] = -torch.inf  # top, pivot_level and the largest logit
+            return table
+        sums, prediction = self.local.sums(problem)
+        peak = logits.gather(1, (prediction - options.class_start).unsqueeze(1))
+        return torch.cat(
+            [sums.double(), peak.reshape(1, -1).double(), prediction.view(1, -1).double()]
+        )
+
+
+def join(problem: Problem, part: Slice, local: Backend) -> tuple[Options, ShardedBackend, int]:
+    """Return a slice's options and backend, and the most classes that a rank may have."""
+    options = problem.options._replace(class_start=part.start, class_total=part.total)
+    divisor, poison, widest = agree(problem._replace(options=options), part)
+    return options._replace(divisor=divisor), ShardedBackend(local, part.group, poison), widest

@@ -1,0 +1,48 @@
+"""Inputs for the linear head, and its float64 reference."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from ..reference import loss_and_nll
+from ..samples import make_case
+
+
+class HeadCase(NamedTuple):
+    hidden: torch.Tensor
+    matrix: torch.Tensor
+    bias: torch.Tensor
+    target: torch.Tensor
+    options: dict
+
+    @property
+    def inputs(self):
+        return self[:3]
+
+
+def make_head(
+    positions=(3, 7), features=8, classes=50, dtype=torch.float32, options=None, device="cpu"
+):
+    generator = torch.Generator().manual_seed(1)
+    shapes = [(*positions, features), (classes, features), (classes,)]
+    inputs = [torch.randn(shape, generator=generator) * features**-0.25 for shape in shapes]
+    rows = torch.Size(positions).numel()
+    _, target, options = make_case((rows, classes), dtype, options, device)
+    target = target.view((*positions, *target.shape[1:]))
+    return HeadCase(*(x.to(device, dtype).requires_grad_() for x in inputs), target, options)
+
+
+def unfused(case, upstream=1.0, dtype=torch.float64):
+    """Return the loss, the gradients, the nll and the logits, with the products in `dtype`."""
+    inputs = [x.detach().cpu().to(dtype).requires_grad_() for x in case.inputs]
+    logits = F.linear(*inputs)
+    positions, classes = logits.shape[:-1], logits.shape[-1]
+    target = case.target.cpu()
+    target = target.reshape(-1, classes) if target.is_floating_point() else target.reshape(-1)
+    wide = logits.reshape(-1, classes).to(torch.promote_types(dtype, torch.float32))
+    loss, nll = loss_and_nll(wide, target, **case.options)
+    loss = loss.view(positions) if loss.dim() else loss
+    scale = upstream.cpu() if isinstance(upstream, torch.Tensor) else upstream
+    grads = torch.autograd.grad((loss * scale).sum(), inputs)
+    return loss.detach(), grads, nll.detach().view(positions), logits.detach()

@@ -1,0 +1,363 @@
+"""The fused linear head on every public backend, against float64."""
+
+import copy
+import pickle
+import sys
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+from rjm_fast import LinearRJMLoss, _measure, linear_rjm_loss
+from rjm_fast._backends.interface import Options
+from rjm_fast._linear import autograd as head_autograd
+from rjm_fast._linear.chunks import Engine, Head, _chunk_rows, run_head
+
+from ..reference import assert_close, relative_error
+from ..samples import OPTIONS
+from ..subjects.subject import assert_same
+from .cases import make_head, unfused
+
+SMALL_CHUNKS = 2000  # bytes: a few rows of the default case
+
+
+def fused(case, backend="auto", **options):
+    options = {"max_scratch_bytes": SMALL_CHUNKS, **case.options, **options}
+    return linear_rjm_loss(
+        case.hidden, case.matrix, case.target, linear_bias=case.bias, backend=backend, **options
+    )
+
+
+def gradients(loss, case, upstream=1.0):
+    return torch.autograd.grad((loss * upstream).sum(), case.inputs, retain_graph=True)
+
+
+def assert_right(loss, case, upstream=0.3):
+    exact_loss, exact_grads, *_ = unfused(case, upstream)
+    assert_close(loss, exact_loss, "loss")
+    grads = gradients(loss, case, upstream)
+    for name, grad, exact in zip(case._fields, grads, exact_grads, strict=False):
+        assert_close(grad, exact, name)
+    return grads
+
+
+def assert_as_good_as_unfused(grads, case, upstream, dtype):
+    exact, plain = unfused(case, upstream)[1], unfused(case, upstream, dtype)[1]
+    for grad, exact_grad, plain_grad in zip(grads, exact, plain, strict=True):
+        assert relative_error(grad, exact_grad) <= 2 * relative_error(plain_grad, exact_grad)
+
+
+@pytest.fixture
+def products(monkeypatch):
+    """The multiply-adds of every matrix product, as a list that grows."""
+    seen = []
+
+    def count(owner, name, first):
+        original = getattr(owner, name)
+
+        def counted(*arguments, **keywords):
+            left, right = arguments[first : first + 2]
+            seen.append(left.numel() * right.shape[1])
+            return original(*arguments, **keywords)
+
+        monkeypatch.setattr(owner, name, counted)
+
+    count(torch, "mm", 0)
+    count(torch, "addmm", 1)
+    count(torch.Tensor, "addmm_", 1)
+    count(torch.Tensor, "__matmul__", 0)
+    return seen
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_options_and_statistics(backend, name, dtype):
+    case = make_head(dtype=dtype, options=OPTIONS[name], device=backend.device)
+    loss, stats = fused(case, backend.name, return_stats=True, max_scratch_bytes=5000)
+    assert_right(loss, case)
+    *_, nll, logits = unfused(case)
+    assert_close(stats.nll, nll)
+    assert torch.equal(stats.prediction.cpu(), logits.argmax(-1))
+    assert len(backend.launches) > 1
+
+
+@pytest.mark.parametrize("positions", [(), (1,), (40,), (2, 3, 4)], ids=str)
+@pytest.mark.parametrize("scratch", [1, None])
+def test_shapes(positions, scratch):
+    for name in ("none", "probabilities"):
+        case = make_head(positions, classes=1031, options=OPTIONS[name])
+        assert_right(fused(case, max_scratch_bytes=scratch), case)
+
+
+def test_each_row_has_its_own_upstream_value(backend):
+    case = make_head(options=OPTIONS["none"], device=backend.device)
+    loss = fused(case, backend.name)
+    assert_right(loss, case, torch.arange(21.0, device=backend.device).view(3, 7))
+    for grad, exact in zip(
+        torch.autograd.grad(loss.sum(), case.inputs), unfused(case)[1], strict=True
+    ):
+        assert_close(grad, exact)
+
+
+def test_retain_graph(backend):
+    case = make_head(device=backend.device)
+    loss = fused(case, backend.name)
+    first = assert_right(loss, case, 1.0)
+    kept = [grad.clone() for grad in first]
+    assert_right(loss, case, -3.0)
+    assert_same(list(first), kept)
+
+
+@pytest.mark.parametrize("skip", [False, True])
+def test_ignored_rows_may_hold_nan(backend, skip):
+    """This goes below the public function, which on a CPU always skips ignored rows."""
+    case = make_head((21,), device=backend.device)
+    exact_loss, exact_grads, *_ = unfused(case)
+    hidden = case.hidden.detach().masked_fill((case.target == -100)[:, None], torch.nan)
+    options = Options(-100, 0.0, 0.5, 0.0, 1.0, 0.0, 0.0, True, None)
+    head = Head(hidden, *case[1:4], None, options, torch.float32, SMALL_CHUNKS, skip)
+    result = run_head(head, Engine(backend.backend), False, (True,) * 3, 1.0)
+    assert_close(result.loss, exact_loss)
+    for grad, exact in zip(result.gradients, exact_grads, strict=True):
+        assert_close(grad, exact)
+
+
+@pytest.mark.parametrize("positions", [(0,), (2, 0), (5,)], ids=str)
+def test_nothing_counted_gives_every_parameter_a_zero_gradient(positions):
+    case = make_head(positions)
+    case.target.fill_(-100)
+    for options, finite in (({}, False), ({"normalizer": 3}, True), ({"reduction": "none"}, True)):
+        loss = fused(case, **options)
+        assert not loss.any() if finite else loss.isnan()
+        for grad, tensor in zip(gradients(loss, case), case.inputs, strict=True):
+            assert_same(grad, torch.zeros_like(tensor))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_16_bits_are_as_good_as_unfused(backend, dtype):
+    case = make_head((64,), 16, 300, dtype, device=backend.device)
+    loss = fused(case, backend.name, max_scratch_bytes=30_000)
+    grads = gradients(loss, case, 3000.0)
+    assert loss.dtype == torch.float32 and {grad.dtype for grad in grads} == {dtype}
+    assert_as_good_as_unfused(grads, case, 3000.0, dtype)
+
+
+def test_float16_gradients_survive_under_a_grad_scale(backend):
+    case = make_head((4,), 16, 8000, torch.float16, {"normalizer": 4096}, backend.device)
+    grads = gradients(fused(case, backend.name, max_scratch_bytes=None), case, 65536.0)
+    assert_as_good_as_unfused(grads, case, 65536.0, torch.float16)
+    assert (grads[1] != 0).float().mean() > 0.5
+
+
+def test_the_weight_gradient_accumulates_in_float32():
+    case = make_head((1024,), 8, 40, torch.bfloat16)
+    case.target.clamp_(min=0)
+    few, many = (gradients(fused(case, max_scratch_bytes=n), case) for n in (64 * 336, 1))
+    for index in (1, 2):
+        assert relative_error(many[index], few[index]) < 2**-10  # a quarter of a rounding step
+    assert_as_good_as_unfused(many, case, 1.0, torch.bfloat16)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("with_bias", [False, True])
+def test_autocast_with_float32_parameters(backend, dtype, with_bias):
+    case = make_head((64,), 16, 300, device=backend.device)
+    if not with_bias:
+        case.bias.detach().zero_()
+    with torch.autocast(backend.device, dtype):
+        loss = fused(
+            case if with_bias else case._replace(bias=None), backend.name, max_scratch_bytes=30_000
+        )
+    count = 3 if with_bias else 2
+    grads = torch.autograd.grad(loss * 1024, case.inputs[:count])
+    exact, plain = unfused(case, 1024.0)[1], unfused(case, 1024.0, dtype)[1]
+    for grad, exact_grad, plain_grad in zip(grads, exact, plain, strict=False):
+        assert grad.dtype == torch.float32
+        assert 1e-5 < relative_error(grad, exact_grad) <= 2 * relative_error(plain_grad, exact_grad)
+
+
+@pytest.mark.parametrize(
+    "trained", [(a, b, c) for a in (0, 1) for b in (0, 1) for c in (0, 1)], ids=str
+)
+def test_only_what_is_needed_is_computed(products, trained):
+    case = make_head()
+    exact = unfused(case)[1]
+    for tensor, flag in zip(case.inputs, trained, strict=True):
+        tensor.requires_grad_(bool(flag))
+    products.clear()
+    loss = fused(case)
+    if any(trained):
+        loss.backward()
+    one_product = int((case.target != -100).sum()) * case.matrix.numel()
+    assert sum(products) == (1 + trained[0] + trained[1]) * one_product
+    for tensor, flag, exact_grad in zip(case.inputs, trained, exact, strict=True):
+        assert_close(tensor.grad, exact_grad) if flag else None
+        assert (tensor.grad is not None) == flag
+
+
+def test_no_grad_takes_one_product(products):
+    case = make_head(options=OPTIONS["probabilities"])
+    for mode in (torch.no_grad, torch.inference_mode):
+        products.clear()
+        with mode():
+            assert not fused(case).requires_grad
+        assert sum(products) == 21 * case.matrix.numel()
+
+
+@pytest.mark.parametrize("features", [768, 8192])
+def test_a_gpus_chunks_are_sized_by_memory_and_not_by_the_ratio_of_the_sizes(features):
+    hidden, matrix = (torch.empty(n, features, device="meta") for n in (8192, 128256))
+    head = Head(hidden, matrix, None, None, None, None, torch.bfloat16, None, False)
+    assert 2048 <= _chunk_rows(head, Engine(None), widens=False) <= (1 << 30) / (2 * 128256)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("rows", [512, 5120])
+def test_memory_is_the_scratch_and_the_gradients(rows):
+    case = make_head((rows,), 16, 20_000)
+    trial = lambda: lambda: gradients(fused(case, max_scratch_bytes=16 << 20), case)  # noqa: E731
+    trial()()
+    extra = _measure.peak_bytes(trial, torch.device("cpu")) - sum(x.nbytes for x in case.inputs)
+    assert 8 << 20 < extra < 24 << 20
+
+
+def test_the_backbone_gets_its_gradient_through_a_strided_slice(backend):
+    case = make_head((3, 8), device=backend.device)
+    shifted = case._replace(hidden=case.hidden[:, :-1], target=case.target[:, 1:])
+    fused(shifted, backend.name).backward()
+    assert_close(case.hidden.grad[:, :-1], unfused(shifted)[1][0])
+    assert not case.hidden.grad[:, -1].any()
+
+
+def test_tied_gradients_add():
+    case = make_head((21,))
+    tokens = torch.arange(21)
+    tied = case._replace(hidden=case.matrix[tokens])
+    fused(tied).backward()
+    of_hidden, of_matrix, _ = unfused(tied)[1]
+    assert_close(case.matrix.grad, of_matrix.index_add(0, tokens, of_hidden))
+
+
+def test_micro_batches_add_up_to_the_whole_batch():
+    case = make_head((32,))
+    case.target.clamp_(min=0)
+    for part in (slice(0, 3), slice(3, 32)):
+        fused(
+            case._replace(hidden=case.hidden[part], target=case.target[part]), normalizer=32
+        ).backward()
+    for tensor, exact in zip(case.inputs, unfused(case)[1], strict=True):
+        assert_close(tensor.grad, exact)
+
+
+def test_activation_checkpointing():
+    case = make_head()
+    assert_right(checkpoint(lambda: fused(case), use_reentrant=False), case)
+
+
+def test_what_the_chunks_cannot_do_is_right_or_refused():
+    case = make_head((4,), 3, 5, torch.float64, OPTIONS["probabilities"])
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(fused(case), case.hidden, create_graph=True)
+    by_func = torch.func.grad(lambda hidden: fused(case._replace(hidden=hidden)))(case.hidden)
+    assert_close(by_func, unfused(case)[1][0])
+    inputs = (*case.inputs, case.target.requires_grad_())
+    assert torch.autograd.gradcheck(lambda *tensors: fused(type(case)(*tensors, {})), inputs)
+
+
+@pytest.mark.parametrize("name", ["everything", "none"])
+def test_one_compiled_graph_serves_every_batch_size(backend, name):
+    torch.compiler.reset()
+    compiled = torch.compile(fused, backend="aot_eager", fullgraph=True, dynamic=True)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for positions in ((3, 7), (4, 5)):
+            case = make_head(positions, options=OPTIONS[name], device=backend.device)
+            loss, stats = compiled(case, backend.name, return_stats=True)
+            exact_loss, exact_grads, nll, _ = unfused(case, 0.3)
+            assert_close(loss, exact_loss)
+            assert_close(stats.nll, nll)
+            grads = torch.autograd.grad((loss * 0.3).sum(), case.inputs)
+            for grad, exact in zip(grads, exact_grads, strict=True):
+                assert_close(grad, exact)
+
+
+def test_compiled_under_autocast():
+    torch.compiler.reset()
+    case = make_head((64,), 16, 300)
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = torch.compile(fused, backend="aot_eager", fullgraph=True)(case)
+    grads = torch.autograd.grad(loss * 3, case.inputs)
+    assert_as_good_as_unfused(grads, case, 3.0, torch.bfloat16)
+
+
+def test_opcheck_and_dispatch_modes(backend):
+    case = make_head((6,), device=backend.device)
+    options = Options(-100, 0.1, 0.5, 0.0, 1.0, 0.0, 0.0, True, None)
+    arguments = head_autograd._flatten(Head(*case[:4], None, options, torch.float32, None, False))
+    torch.library.opcheck(head_autograd.head_op, (*arguments, None, True, [True] * 3, backend.name))
+    with FlopCounterMode(display=False):
+        assert_right(fused(case, backend.name), case)
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"matrix": torch.ones(50, 9)}, ValueError, r"\(C, H\), got \(3, 7, 8\) and \(50, 9\)"),
+        ({"matrix": None}, TypeError, "linear_weight must be a tensor"),
+        ({"matrix": torch.ones(50, 8).double()}, TypeError, "one dtype outside autocast"),
+        ({"bias": torch.ones(49)}, ValueError, r"linear_bias must have shape \(50,\)"),
+        ({"target": torch.zeros(21).long()}, ValueError, r"target must have shape \(3, 7\)"),
+        ({"target": torch.full((3, 7), 50)}, IndexError, "target 50 .* 50 classes"),
+        ({"options": {"max_scratch_bytes": 0}}, ValueError, "max_scratch_bytes must be a positive"),
+        ({"options": {"class_range": (0, 50)}}, ValueError, "class_range needs a process_group"),
+        ({"options": {"process_group": 1}}, TypeError, "process_group must be a ProcessGroup"),
+    ],
+)
+def test_bad_arguments_are_named(changes, error, message):
+    with pytest.raises(error, match=message):
+        fused(make_head()._replace(**changes))
+
+
+class TestModule:
+    def test_it_passes_on_every_option_and_survives_copying(self):
+        case = make_head(options=OPTIONS["everything"])
+        module = LinearRJMLoss(8, 50, bias=True, max_scratch_bytes=SMALL_CHUNKS, **case.options)
+        state = {"linear.weight": case.matrix, "linear.bias": case.bias}
+        module.load_state_dict({**state, "weight": case.options["weight"]})
+        exact = unfused(case._replace(options={**case.options, "normalizer": 5}))[0]
+        torch.compiler.reset()
+        compiled = torch.compile(module, backend="aot_eager", fullgraph=True)
+        for each in (module, copy.deepcopy(module), pickle.loads(pickle.dumps(module)), compiled):
+            assert_close(each(case.hidden, case.target, normalizer=5), exact)
+        assert "in_features=8, num_classes=50" in repr(module)
+
+    def test_it_loads_torchs_state(self):
+        if not hasattr(torch.nn, "LinearCrossEntropyLoss"):
+            pytest.skip("needs torch 2.13")
+        theirs, ours = (
+            torch.nn.LinearCrossEntropyLoss(8, 5, bias=True),
+            LinearRJMLoss(8, 5, bias=True),
+        )
+        ours.load_state_dict(theirs.state_dict())
+        assert torch.equal(ours.linear.weight, theirs.linear.weight)
+
+    def test_an_adapter_is_refused_and_not_skipped(self):
+        peft = pytest.importorskip("peft")
+        config = peft.LoraConfig(target_modules=["linear"])
+        module = peft.inject_adapter_in_model(config, LinearRJMLoss(8, 50))
+        with pytest.raises(TypeError, match="linear must be a plain nn.Linear, got peft"):
+            module(*make_head()[:4:3])
+
+
+@pytest.mark.huge
+def test_a_weight_of_more_than_2_to_the_31_elements():
+    classes, features = 2**21 + 8, 1024
+    matrix = torch.zeros(classes, features)
+    hidden = torch.randn(2, features) / 8
+    matrix[-2:] = hidden
+    target = torch.tensor([classes - 2, classes - 1])
+    linear_rjm_loss(hidden, matrix.requires_grad_(), target).backward()
+    logits = torch.zeros(2, classes, dtype=torch.float64)
+    logits[:, -2:] = hidden.double() @ hidden.double().t()
+    (1 - logits.requires_grad_().softmax(1)[[0, 1], target].sqrt()).mean().backward()
+    assert_close(matrix.grad[-4:], logits.grad[:, -4:].t() @ hidden.double())
