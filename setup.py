@@ -22,7 +22,7 @@ if cuda.is_wanted(COMPILER):
     BUILDERS["rjm_fast._cuda_kernels"] = cuda.build
 
 
-class NinjaBuild(build_ext):
+class NinjaBuild(build_ext):  # type: ignore[misc, unused-ignore]
     def run(self) -> None:
         # A module from an earlier build with other options would end up in the wheel.
         for module in Path(self.build_lib, "rjm_fast").glob("*_kernels.*so"):

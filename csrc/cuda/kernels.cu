@@ -51,12 +51,13 @@ void Kernels<Type>::launch(const Call& call, const Plan& plan, const Limits& lim
   ThisJob job = make_job(call, plan);
   const auto start = [&](Kernel kernel, int blocks, int threads, int shared_bytes) {
     void* arguments[] = {&job};
-    check(cudaLaunchKernel(kernel, dim3(blocks), dim3(threads), arguments, shared_bytes, stream),
+    check(cudaLaunchKernel(entry_of(kernel), dim3(blocks), dim3(threads), arguments, shared_bytes,
+                           stream),
           "launching a kernel");
   };
   const auto start_batch_sum = [&](Kernel kernel, int blocks) {
     const int threads = std::min(kBatchThreads, limits.block_threads);
-    start(kernel, blocks, threads, threads / kWarp * kScratchBytesPerWarp);
+    start(kernel, blocks, threads, scratch_bytes(threads));
   };
 
   const Kernel rows = plan.form == Form::kWideRows ? row_kernel_for<WideRows>(variant_of(call))

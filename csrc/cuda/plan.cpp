@@ -29,8 +29,6 @@ int element_bytes(DType dtype) {
   return dtype == DType::kFloat64 ? 8 : dtype == DType::kFloat32 ? 4 : 2;
 }
 
-int scratch_bytes(int threads) { return threads / kWarp * kScratchBytesPerWarp; }
-
 class Planner {
  public:
   Planner(const Call& call, const Tuning& tuning, const Limits& limits)

@@ -15,6 +15,8 @@ constexpr int kTileBatch = 4;             // classes that a thread of a tile tak
 constexpr int kScratchBytesPerWarp = 96;  // shared memory for reductions, ahead of the logits
 constexpr int kPartialReals = 11;         // what a slice of a row leaves in the workspace
 
+RJM_INLINE int scratch_bytes(unsigned threads) { return threads / kWarp * kScratchBytesPerWarp; }
+
 enum class Form : int { kWideRows, kRowTiles };
 
 // Each has its own kernels, so that the default loss does not pay for the others' registers. The

@@ -32,6 +32,12 @@ RJM_DEVICE float flushing_exp2(float x) {
   return result;
 }
 
+// CUDA 12.0's cudaLaunchKernel takes no function pointer.
+template <class Kernel>
+const void* entry_of(Kernel* kernel) {
+  return reinterpret_cast<const void*>(kernel);
+}
+
 RJM_DEVICE char* shared_memory() {
   extern __shared__ uint4 rjm_shared_packs[];
   return reinterpret_cast<char*>(rjm_shared_packs);

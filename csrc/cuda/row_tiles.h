@@ -102,7 +102,7 @@ class RowTiles {
     width_ = lesser(plan_.held, row_.end - begin);
     const Position first = position_of(call_, first_row());
     const T* const corner = logits + chunk_offset(first, strides);
-    tile_ = shared_after_scratch<T>() + skew_of(corner);
+    tile_ = reinterpret_cast<T*>(shared_memory() + scratch_bytes(blockDim.x)) + skew_of(corner);
 
     __syncthreads();  // everyone is done with the last chunk
     const Runs runs = runs_in(strides, first);

@@ -30,11 +30,6 @@ using PeakSlot = Slot<8, 16>;
 using SumsSlot = Slot<24, 72>;
 
 template <class T>
-RJM_DEVICE T* shared_after_scratch() {
-  return reinterpret_cast<T*>(shared_memory() + blockDim.x / kWarp * kScratchBytesPerWarp);
-}
-
-template <class T>
 RJM_DEVICE T from_lane(T value, int distance) {
   return __shfl_xor_sync(kWholeWarp, value, distance);
 }

@@ -18,7 +18,13 @@ class WideRows {
   using Classes = RowClasses<T, Kind>;
 
   RJM_DEVICE WideRows(const Job<Real>& job, const Row& row, const Classes& classes)
-      : call_(job.call), plan_(job.plan), team_{job.plan.team}, row_(row), classes_(classes) {}
+      : call_(job.call),
+        plan_(job.plan),
+        team_{job.plan.team},
+        row_(row),
+        classes_(classes),
+        first_held_(scratch_bytes(blockDim.x) / unsigned{kPackBytes} +
+                    team_.number() * plan_.held) {}
 
   RJM_DEVICE void sum(typename Classes::Part& part, Real& top, bool wanted) {
     if (!wanted) return;
@@ -37,7 +43,7 @@ class WideRows {
       for (int k = 0; k < kInFlight; ++k) {
         const int pack = base + k * team_.size;
         if (pack >= cut.packs) break;
-        if (pack < plan_.held) store(held() + pack, raw[k]);
+        if (pack < plan_.held) store(held(pack), raw[k]);
         classes_.add(part, top, unpack<T>(raw[k]), row_.begin + cut.start_of(pack), 1);
       }
     }
@@ -62,7 +68,7 @@ class WideRows {
 
  private:
   // Loads that a thread issues before it waits for the first.
-  static constexpr int kInFlight = Classes::kSoft ? 2 : 4;
+  static constexpr int kInFlight = 4;
 
   template <class Pointer>
   RJM_DEVICE Pointer start_in(Pointer tensor, const Strides& strides) const {
@@ -70,8 +76,10 @@ class WideRows {
   }
 
   RJM_DEVICE int length() const { return row_.end - row_.begin; }
-  RJM_DEVICE Pack* held() const {
-    return shared_after_scratch<Pack>() + team_.number() * plan_.held;
+
+  // One index from the start of shared memory: a pointer would be worked out anew for each pack.
+  RJM_DEVICE Pack* held(int pack) const {
+    return reinterpret_cast<Pack*>(shared_memory()) + (first_held_ + pack);
   }
 
   RJM_DEVICE Cut<T> cut_slice(const T* start, const Strides& strides) const {
@@ -111,7 +119,8 @@ class WideRows {
       for (int k = 0; k < kInFlight; ++k) {
         const int pack = base - (skew != 0 ? k / 2 : k) * team_.size;
         const int source = pack + (skew != 0 ? k % 2 : 0);
-        raw[k] = pack >= 0 ? load((source < plan_.held ? held() : packs) + source) : Pack{};
+        const Pack* const from = source < plan_.held ? held(source) : packs + source;
+        raw[k] = pack >= 0 ? load(from) : Pack{};
       }
       if (skew != 0) {
         RJM_UNROLL
@@ -139,6 +148,7 @@ class WideRows {
   const Team team_;
   const Row& row_;
   const Classes& classes_;
+  const int first_held_;
 };
 
 }  // namespace

@@ -26,14 +26,14 @@ class Settings(NamedTuple):
     blocks_per_multiprocessor: int = 16  # a larger batch makes each block loop
     split_below_percent: int = 50  # split rows that would occupy fewer multiprocessors than this
     shortest_slice: int = 8192  # logits that a block gets at least, if rows are split for that
-    longest_run: int = 128  # split rows also if a thread would add up more packs than this
+    longest_run: int = 64  # split rows also if a thread would add up more packs than this
 
 
 CANDIDATES: dict[str, Settings] = {
     "default": Settings(),
     "more_threads": Settings(packs_per_thread=7),
     "fewer_threads": Settings(packs_per_thread=28, block_threads=128),
-    "two_blocks": Settings(most_row_threads=512, held_bytes=110 << 10, longest_run=256),
+    "two_blocks": Settings(most_row_threads=512, held_bytes=110 << 10, longest_run=128),
     "nothing_held": Settings(held_bytes=0),
     "small_tiles": Settings(few_classes=48, tile_bytes=16 << 10, block_threads=128),
     "large_tiles": Settings(few_classes=256, tile_bytes=72 << 10, block_threads=512),

@@ -145,6 +145,11 @@ void store(T* to, const T& value) {
   *static_cast<T*>(shim::access(to, sizeof(T), alignof(T), true)) = value;
 }
 
+template <class Kernel>
+Kernel* entry_of(Kernel* kernel) {
+  return kernel;
+}
+
 float flushing_exp2(float x);
 
 inline char* shared_memory() { return shim::shared_base(); }

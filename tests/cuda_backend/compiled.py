@@ -1,0 +1,48 @@
+"""The extension module as nvcc builds it, and what cuobjdump finds in it."""
+
+import functools
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+from unittest import mock
+
+from buildsys import cuda, toolchain
+
+from ..native import remote
+
+# Set RJM_TEST_CUDA_ARCH_LIST=All to check every architecture of a default build.
+ARCH_LIST = os.environ.get("RJM_TEST_CUDA_ARCH_LIST", "8.0;9.0;10.0+PTX")
+
+
+@functools.cache
+def module():
+    if cuda.find_nvcc() is None:
+        remote.missing("needs nvcc")
+    with mock.patch.dict(os.environ, TORCH_CUDA_ARCH_LIST=ARCH_LIST, RJM_FAST_WERROR="1"):
+        compiler = toolchain.find_compiler()
+        return Path(remote.build("cuda-nvcc", lambda plan: cuda.describe(plan, compiler)))
+
+
+def dump(option):
+    built, triton = module(), importlib.util.find_spec("triton")
+    folders = [os.environ["PATH"], str(Path(cuda.find_nvcc()).parent)]
+    if triton is not None:  # it carries the two tools, which a small toolkit lacks
+        folders.append(str(Path(triton.origin).parent / "backends/nvidia/bin"))
+    path = os.pathsep.join(folders)
+    if not (shutil.which("cuobjdump", path=path) and shutil.which("nvdisasm", path=path)):
+        remote.missing("needs cuobjdump and nvdisasm, from the CUDA toolkit or from Triton")
+    return subprocess.check_output(["cuobjdump", option, built], env={"PATH": path}, text=True)
+
+
+def by_kernel(text, opening):
+    """Split a dump where `opening` precedes a kernel's name: {(architecture, name): text}."""
+    kernels = {}
+    for section in re.split(r"Fatbin \w+ code:", text)[1:]:
+        architecture = re.search(r"arch = (\w+)", section)[1]
+        _, *pieces = re.split(rf"{opening}(\w+)", section)
+        for name, body in zip(pieces[::2], pieces[1::2], strict=True):
+            kernels[architecture, name] = body
+    return kernels

@@ -1,0 +1,247 @@
+"""What the conformance suite cannot know to ask: each form, alignment, order and GPU behaviour."""
+
+import itertools
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rjm_fast._backends.cuda import CANDIDATES, Settings
+from rjm_fast._backends.fallback import FallbackBackend
+from rjm_fast._backends.interface import Launch, Stage
+
+from ..native.remote import ServerDiedError
+from ..reference import assert_close, expect
+from ..samples import DTYPES, EDGE_SHAPES, LAYOUTS, MAIN_SHAPES, OPTIONS, make_case
+from ..subjects.subject import assert_same
+from .backend import H100, T4, TINY_GPU, TINY_SETTINGS, Gpu, Order, problem_of
+from .forms import FORMS, form_of
+
+forms = pytest.mark.parametrize("form", FORMS)
+
+
+@pytest.fixture
+def tiny(shim):
+    return shim(TINY_GPU, TINY_SETTINGS)
+
+
+def test_the_conformance_shapes_reach_every_form(shim, tiny):
+    reached = set()
+    for kernel, shape in itertools.product([shim(H100), tiny], [*MAIN_SHAPES, *EDGE_SHAPES[2:]]):
+        logits = torch.empty(*shape[:2], math.prod(shape[2:]))
+        reached.add(form_of(kernel.backend.plan(logits), 4))
+    assert reached == set(FORMS)
+
+
+@forms
+@pytest.mark.parametrize("name", ["default", "softcap", "everything", "everything_probabilities"])
+def test_each_form_in_each_dtype(tiny, form, name):
+    for dtype in DTYPES:
+        logits, target, options = make_case(FORMS[form], dtype, OPTIONS[name])
+        tiny.check(logits, target, upstream=96.0, **options)
+        assert dtype is not torch.float32 or form_of(tiny.backend.last, 4) == form
+
+
+@forms
+@pytest.mark.parametrize("name", ["default", "everything_probabilities"])
+def test_neither_thread_order_nor_route_changes_a_bit(tiny, form, name):
+    logits, target, options = make_case(FORMS[form], torch.float64, OPTIONS[name])
+    options["reduction"] = "mean"
+    loss, grad = tiny.step(logits, target, grad_scale=3.0, **options)
+    for tiny.backend.order in Order:
+        assert_same(tiny.loss_and_grad(logits, target, 3.0, **options), (loss, grad))
+        assert_same(tiny.loss(logits, target, **options), loss)
+        own = logits.clone()
+        assert_same(tiny.step(own, target, grad_scale=3.0, out=own, **options), (loss, grad))
+
+
+def _offset_copy(values, offset):
+    whole = values.new_full((values.numel() + 16,), torch.nan)
+    return whole[offset : offset + values.numel()].view(values.shape).copy_(values)
+
+
+@pytest.mark.parametrize("shape", [(3, 9), (3, 131), (2, 1203), (40, 7), (1, 5, 43)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+def test_every_alignment_of_logits_and_gradient(shim, shape, dtype):
+    few_classes = 7  # so that rows of one pack or none are wide too
+    kernel = shim(Gpu(1, 128, 8 << 10), Settings(held_bytes=2 << 10, few_classes=few_classes))
+    logits, target, _ = make_case(shape, dtype)
+    expected = expect(logits, target).grad
+    for source, destination in itertools.product(range(16 // dtype.itemsize), repeat=2):
+        out = _offset_copy(torch.full_like(logits, torch.nan), destination)
+        kernel.step(_offset_copy(logits, source), target, out=out)
+        assert_close(out, expected)
+        assert out._base.isnan().sum() == 16
+
+
+@forms
+def test_a_gradient_laid_out_unlike_the_logits(tiny, form):
+    logits, target, _ = make_case(FORMS[form])
+    expected = tiny.step(logits, target)
+    for lay_out in LAYOUTS.values():
+        out = lay_out(torch.full_like(logits, torch.nan))
+        assert_same(tiny.step(logits, target, out=out), expected)
+
+
+@forms
+@pytest.mark.parametrize("name", ["default", "everything", "probabilities"])
+def test_rising_logits_move_the_running_maximum_at_every_step(tiny, form, name):
+    logits, target, options = make_case(FORMS[form], options=OPTIONS[name])
+    logits = logits.sort(1).values
+    logits[:, : logits.shape[1] // 3] = -torch.inf
+    options.pop("ce_weight", None)  # it would make the loss infinite
+    tiny.check(logits, target, **options)
+
+
+@pytest.mark.parametrize("slope", [1e-7, 3e-6])
+def test_the_longest_run_of_a_thread_does_not_drift(shim, slope):
+    """On a ramp each step rescales the sums by the same factor, so the errors add up."""
+    settings = Settings(most_row_threads=32)
+    kernel = shim(H100._replace(multiprocessors=1), settings)
+    logits = slope * torch.arange(settings.longest_run * 32 * 4.0).view(1, -1)
+    kernel.check(logits, torch.tensor([5]), q=1.0)
+    assert (kernel.backend.last.team, kernel.backend.last.slices) == (32, 1)
+
+
+@forms
+@pytest.mark.parametrize("bad", [lambda classes: classes, lambda _: -1, lambda _: 2**32 + 1])
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_a_target_out_of_range_makes_only_its_row_nan(tiny, form, bad, smoothing):
+    logits, target, options = make_case(FORMS[form], options=OPTIONS["weight"])
+    options["label_smoothing"] = smoothing
+    tiny.backend.takes_unchecked_targets = True  # as for tensors on a GPU
+    target.view(-1)[-1] = -100
+    expected = expect(logits, target, reduction="none", **options)
+    counted = options["weight"][target[target >= 0]].sum()
+    target.view(-1)[-1] = bad(logits.shape[1])
+    is_bad = target == bad(logits.shape[1])
+    rows = expected.loss.masked_fill(is_bad, torch.nan)
+    grad = expected.grad.masked_fill(is_bad.unsqueeze(1), torch.nan)
+
+    for route in (tiny.step, tiny.loss_and_grad):
+        actual_rows, actual_grad = route(logits, target, reduction="none", **options)
+        assert_close(actual_rows, rows)
+        assert_close(actual_grad, grad)
+    mean, mean_grad = tiny.step(logits, target, **options)
+    assert mean.isnan()
+    assert_close(mean_grad, grad / (counted + 1))
+
+
+@forms
+@pytest.mark.parametrize("upstream", [1.0, 1.0000001, -2.0])
+def test_backward_decides_on_the_device_whether_the_guess_stands(tiny, form, upstream):
+    logits, target, _ = make_case(FORMS[form])
+    backend, problem = tiny.backend, problem_of(logits, target)
+    grad = torch.empty_like(logits)
+    state = backend.step(problem, grad).state
+    launches = backend.last.launches
+    # For CPU tensors, `Backend.backward` would decide by itself.
+    launch = Launch(Stage.BACKWARD, problem, state=state, grad=grad, skip_unit_upstream=True)
+    backend.run(launch._replace(upstream=torch.tensor(upstream)))
+    assert launches + backend.last.launches <= 4
+    assert (backend.last.read + backend.last.written == 0) == (upstream == 1)
+    assert_same(grad, tiny.step(logits, target, grad_scale=upstream)[1])
+
+
+@forms
+@pytest.mark.parametrize("name", ["default", "probabilities"])
+def test_backward_in_place_with_an_upstream_value_a_row(tiny, form, name):
+    logits, target, _ = make_case(FORMS[form], options=OPTIONS[name])
+    problem = problem_of(logits, target, reduce=False, divisor=1.0)
+    rows, state, _, prediction = tiny.backend.forward(problem)
+    upstream = torch.randn_like(rows)
+    expected = expect(logits, target, upstream, reduction="none")
+    tiny.backend.backward(problem, state, prediction, logits, upstream)
+    assert_close(logits, expected.grad)
+
+
+@forms
+@pytest.mark.parametrize("name", ["default", "everything", "everything_probabilities"])
+def test_sums_of_one_third_of_the_classes(tiny, form, name):
+    logits, target, options = make_case(FORMS[form], torch.float64, OPTIONS[name])
+    classes, weight = logits.shape[1], options.pop("weight", None)
+    options.pop("reduction", None)
+    if not target.is_floating_point():
+        target = torch.randint_like(target, 3 * classes)
+    slice_options = {"class_start": classes, "class_total": 3 * classes}
+    problem = problem_of(logits, target, weight, **options, **slice_options)
+    sums, prediction = tiny.backend.sums(problem)
+    expected_sums, expected_prediction = FallbackBackend().sums(problem)
+    assert_same(prediction, expected_prediction)
+    for plane, expected in zip(sums, expected_sums, strict=True):
+        assert_close(plane, expected)
+
+
+def test_a_mean_over_many_blocks(shim):
+    logits, target, options = make_case((20011, 3), options=OPTIONS["weight"])
+    shim(Gpu(40, 64, 48 << 10), order=Order.SHUFFLED).check(logits, target, **options)
+
+
+@pytest.mark.parametrize("name", CANDIDATES)
+def test_each_candidate_for_the_sweep(shim, name):
+    kernel = shim(H100._replace(multiprocessors=4), CANDIDATES[name], Order.SHUFFLED)
+    for shape in [(600, 10), (21, 203), (2, 21, 531), (2, 30011)]:
+        logits, target, _ = make_case(shape)
+        expected = expect(logits, target)
+        loss, grad = kernel.step(logits, target)
+        assert_close(loss, expected.loss)
+        assert_close(grad, expected.grad)
+
+
+@pytest.mark.parametrize("gpu", [T4, H100], ids=["T4", "H100"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_full_block_with_all_its_shared_memory(shim, gpu, dtype):
+    kernel = shim(gpu._replace(multiprocessors=1), order=Order.SHUFFLED)
+    logits, target, _ = make_case((1, 128259), dtype)
+    kernel.check(logits, target)
+    assert (kernel.backend.last.threads, kernel.backend.last.shared_bytes) == gpu[1:]
+
+
+def test_more_classes_than_the_kernels_count_are_refused(shim):
+    with pytest.raises(ServerDiedError, match=f"take 1 to .* classes, got {2**31}"):
+        shim(H100).backend.plan(torch.zeros(1, 1).expand(1, 2**31))
+
+
+def test_every_failing_runtime_call_is_reported(shim):
+    backend = shim(H100._replace(multiprocessors=1)).backend
+    logits, target, _ = make_case((1, 13000))  # takes more shared memory than the default limit
+    backend.step(problem_of(logits, target), torch.empty_like(logits))
+    assert (backend.last.failed, backend.last.launches) == (0, 3)
+    for call in range(1, backend.last.runtime_calls + 1):
+        backend.failing_call = call
+        backend.step(problem_of(logits, target), torch.empty_like(logits))
+        assert (backend.last.failed, backend.last.runtime_calls) == (1, call)
+
+
+_threads = st.sampled_from([32, 64, 128, 256])
+_drawn_settings = st.builds(
+    Settings,
+    _threads,
+    _threads,
+    st.sampled_from([1, 3, 14]),
+    st.sampled_from([0, 100, 1000, 1 << 20]),
+    st.sampled_from([0, 12, 128, 1000]),
+    st.sampled_from([0, 2000, 1 << 20]),
+    st.sampled_from([1, 16]),
+    st.sampled_from([0, 400]),
+    st.sampled_from([40, 8192]),
+    st.sampled_from([2, 128]),
+)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@given(
+    settings=_drawn_settings,
+    shape=st.tuples(st.integers(1, 40), st.integers(2, 400))
+    | st.tuples(st.integers(1, 3), st.integers(2, 60), st.integers(1, 70)),
+    layout=st.sampled_from(list(LAYOUTS)),
+    name=st.sampled_from(list(OPTIONS)),
+    order=st.sampled_from(Order),
+)
+def test_any_settings(tiny, dtype, settings, shape, layout, name, order):
+    backend = tiny.backend
+    backend.gpu, backend.settings, backend.order = Gpu(2, 1024, 48 << 10), settings, order
+    logits, target, options = make_case(shape, dtype, OPTIONS[name])
+    tiny.check(LAYOUTS[layout](logits), target, 96.0, **options)
