@@ -53,11 +53,11 @@ def _amd_report(kernel):
     }
 
 
-def _stores_are_fenced(kernel, element):
-    """Whether the compiler has moved no load between a barrier and the store that it guards."""
+def _fenced_stores(kernel, element):
+    """For each store of this type, whether a barrier still stands between it and every load."""
     events = re.findall(r"(barrier|tt\.load|tt\.store)\b(.*)", kernel.asm["ttgir"])
     stores = [i for i, (name, rest) in enumerate(events) if name == "tt.store" and element in rest]
-    return all(events[i - 1][0] == "barrier" for i in stores)
+    return [events[i - 1][0] == "barrier" for i in stores]
 
 
 class Compiler(runners.Runner, Backend):
@@ -87,7 +87,7 @@ class Compiler(runners.Runner, Backend):
             "threads": kernel.metadata.num_warps * self.target.warp_size,
         }
         if form.element == "bf16":  # the one type that only a gradient is stored in
-            report["fenced"] = _stores_are_fenced(kernel, "ptr<bf16>")
+            report["fenced"] = _fenced_stores(kernel, "ptr<bf16>")
         print(json.dumps({"workload": self.label, "kernel": name, **report, "form": vars(form)}))
         return lambda programs, job: None
 

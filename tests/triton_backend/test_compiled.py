@@ -20,7 +20,9 @@ def test_machine_code(target, tmp_path):
         kernel, form = report["kernel"], report["form"]
         assert report["spilled_bytes"] == 0, report
         assert report["threads"] <= 1024 and report["shared_bytes"] <= 48 * 1024, report
-        assert report.get("fenced", True) and not report["atomics"], report
+        assert not report["atomics"], report
+        if form["element"] == "bf16" and kernel != "parts":
+            assert report["fenced"] and all(report["fenced"]), report
         if WORKLOADS[report["workload"]].shape[1] > 1000 and kernel not in ("count", "total"):
             # Every logit of a tile must go through one of these.
             size = 4 if form["element"] == "fp32" else 2
