@@ -1,6 +1,6 @@
 """Trains a head whose classes are shared out among the ranks.
 
-    torchrun --standalone --nproc-per-node 2 examples/vocabulary_parallel.py
+torchrun --standalone --nproc-per-node 2 examples/vocabulary_parallel.py
 """
 
 import os

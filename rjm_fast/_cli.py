@@ -53,9 +53,8 @@ def _check(_: argparse.Namespace) -> int:
                 continue
             findings = list(_self_check.findings(name, device))
             failed = [finding for finding in findings if not finding.passed]
-            print(
-                f"{name} on {device}: {len(findings) - len(failed)} of {len(findings)} match float64"
-            )
+            matches = len(findings) - len(failed)
+            print(f"{name} on {device}: {matches} of {len(findings)} match float64")
             for case, error, bound in failed:
                 print(f"  MISMATCH {case}: relative error {error:.2g}, at most {bound:.2g} allowed")
             mismatches += len(failed)

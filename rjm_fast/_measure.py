@@ -44,13 +44,18 @@ def repeats_within_memory(trial_bytes: int) -> int:
 
 
 def time_interleaved(
-    trials: Mapping[str, Trial], device: torch.device, rounds: int, most_repeats: int
+    trials: Mapping[str, Trial],
+    device: torch.device,
+    rounds: int,
+    most_repeats: int,
+    warm_up: bool = True,
 ) -> dict[str, float]:
     """Return median seconds a call. Trials take turns, so that a busy moment slows them all."""
     repeats = {}
     for name, trial in trials.items():
-        _sample(trial, device, 1)  # compiles and allocates
-        enough = int(_SHORTEST_SAMPLE_SECONDS / _sample(trial, device, 1))
+        if warm_up:
+            _sample(trial, device, 1)  # compiles and allocates
+        enough = most_repeats > 1 and int(_SHORTEST_SAMPLE_SECONDS / _sample(trial, device, 1))
         repeats[name] = min(max(enough, 1), most_repeats)
     samples: dict[str, list[float]] = {name: [] for name in trials}
     for _ in range(rounds):

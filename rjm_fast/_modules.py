@@ -210,8 +210,8 @@ class LinearRJMLoss(_LossModule):
         if not module_access.is_plain_linear(self.linear):
             kind = type(self.linear)
             raise TypeError(
-                f"linear must be a plain nn.Linear, got {kind.__module__}.{kind.__name__}, whose own "
-                "work (an adapter's, say) would be skipped; use rjm_loss on its logits"
+                f"linear must be a plain nn.Linear, got {kind.__module__}.{kind.__name__}, whose "
+                "own work (an adapter's, say) would be skipped; use rjm_loss on its logits"
             )
         options = {name: getattr(self, name) for name in _LINEAR_OPTIONS}
         if normalizer is not None:

@@ -26,6 +26,19 @@ def pytest_addoption(parser):
     parser.addoption("--huge", action="store_true", help="also test more than 2**31 elements")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Keep tests that share a slow start on one worker, so that no other waits or repeats it."""
+    for item in items:
+        subject = getattr(item, "callspec", None) and item.callspec.params.get("kernel")
+        if subject and subject.make is not None:
+            item.add_marker(pytest.mark.xdist_group(subject.label))
+        elif not item.get_closest_marker("gpu"):
+            folder = item.path.parent.name
+            shared = folder if folder not in ("tests", "conformance") else item.path.stem
+            item.add_marker(pytest.mark.xdist_group(shared))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         if not torch.cuda.is_available():

@@ -1,6 +1,7 @@
 """The CPU kernel at sizes where threads, streaming stores and memory matter."""
 
 import concurrent.futures
+import functools
 import os
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import torch
 
 from rjm_fast import _measure, rjm_loss, rjm_loss_and_grad
 
+from .huge import HUGE_SHAPES, check_the_last_rows
 from .reference import assert_close, expect
 from .samples import LAYOUTS, make_case
 from .subjects.subject import assert_same
@@ -104,16 +106,6 @@ def test_memory_beyond_the_logits(shape, inplace, gradients):
 
 
 @pytest.mark.huge
-@pytest.mark.parametrize(
-    "shape", [(65536, 50257), (2**27 + 64, 17), (130, 17, 1000, 1000)], ids=str
-)
+@pytest.mark.parametrize("shape", HUGE_SHAPES, ids=str)
 def test_more_than_2_to_the_31_elements(shape):
-    logits = torch.zeros(shape, dtype=torch.bfloat16)
-    target = torch.zeros(shape[:1] + shape[2:], dtype=torch.long)
-    last = slice(-3, None) if len(shape) == 2 else slice(-1, None)
-    logits[last], target[last], _ = make_case(logits[last].shape, torch.bfloat16)
-    expected = expect(logits[last], target[last], reduction="none")
-    loss, grad = rjm_loss_and_grad(logits, target, out=logits, reduction="none", backend="cpu")
-    assert_close(loss[last], expected.loss)
-    assert_close(grad[last], expected.grad)
-    assert_close(grad[:1], expect(torch.zeros_like(grad[:1]), target[:1], reduction="sum").grad)
+    check_the_last_rows(functools.partial(rjm_loss_and_grad, backend="cpu"), shape, "cpu")

@@ -5,7 +5,6 @@ It knows nothing of autograd. With gradients a chunk costs three matrix products
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ from torch import Tensor
 
 from .._backends import row_math
 from .._backends.interface import Backend, Options, Problem, check_target_range, real_dtype
+from . import products
 
 # Each chunk reads the weight twice and rewrites its gradient, so a chunk needs enough rows to make
 # that small beside its products: a few hundred on a CPU, a few thousand on a GPU.
@@ -78,19 +78,6 @@ def new_head_result(head: Head, with_stats: bool, wanted: tuple[bool, ...]) -> H
     )
 
 
-@functools.cache
-def _adds_products_in_float32(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether torch can add a product of 16-bit matrices to a float32 one here."""
-    if device.type != "cuda":
-        return False
-    total, factor = torch.zeros(8, 8, device=device), torch.zeros(8, 8, device=device, dtype=dtype)
-    try:
-        torch.addmm(total, factor, factor, out_dtype=torch.float32, out=total)
-    except (RuntimeError, TypeError):
-        return False
-    return True
-
-
 def _pitch(classes: int) -> int:
     """Pad long rows so that they start aligned, and not all in the same cache sets."""
     return classes if classes < 1024 else (classes // 128 + 1) * 128 + 64
@@ -129,11 +116,10 @@ class _Pass:
         self.matrix_gradient_started = False
 
         gradients, real = result.gradients, real_dtype(head.dtype)
-        widens = (
-            head.dtype is not real
-            and (gradients.matrix is not None or gradients.bias is not None)
-            and not _adds_products_in_float32(head.hidden.device, head.dtype)
-        )
+        self.way = products.Way.ADDMM
+        if head.dtype is not real and (gradients.matrix is not None or gradients.bias is not None):
+            self.way = products.best_way(head.hidden.device, head.dtype)
+        widens = self.way is products.Way.WIDEN
         self.size = _even_size(rows, _chunk_rows(head, engine, widens))
         classes = head.matrix.shape[0]
         self.logits = self.matrix.new_empty((self.size, _pitch(classes)))[:, :classes]
@@ -182,17 +168,12 @@ class _Pass:
             # A zero gradient times the NaN of an ignored row would still be NaN.
             ignored = problem.target == problem.options.ignore_index
             hidden = hidden.masked_fill(ignored.unsqueeze(1), 0.0)
-        total = gradients.matrix
-        if not self.matrix_gradient_started:
-            self.matrix_gradient_started = True
-            if grad.dtype is total.dtype:
-                torch.mm(grad.t(), hidden.to(grad.dtype), out=total)
-                return
-            total.zero_()
-        if grad.dtype is total.dtype:
-            total.addmm_(grad.t(), hidden.to(grad.dtype))
+        total, hidden = gradients.matrix, hidden.to(grad.dtype)
+        first, self.matrix_gradient_started = not self.matrix_gradient_started, True
+        if first and grad.dtype is total.dtype:
+            torch.mm(grad.t(), hidden, out=total)
         else:
-            torch.addmm(total, grad.t(), hidden, out_dtype=total.dtype, out=total)
+            products.add_product(total.zero_() if first else total, grad.t(), hidden, self.way)
 
 
 def run_head(

@@ -14,7 +14,9 @@ from ..linear.cases import make_head, unfused
 from ..reference import assert_close, expect
 from ..samples import OPTIONS, make_case
 
-names = pytest.mark.parametrize("name", ["default", "sum", "everything", "everything_probabilities"])
+names = pytest.mark.parametrize(
+    "name", ["default", "sum", "everything", "everything_probabilities"]
+)
 
 
 @functools.cache
@@ -69,7 +71,9 @@ def _head(_, name):
         (loss * 0.3).sum().backward()
         assert_close(loss.full_tensor(), exact_loss)
         for tensor, exact in zip((hidden, matrix, bias), exact_grads, strict=True):
-            assert_close(tensor.grad.full_tensor() if isinstance(tensor, DTensor) else tensor.grad, exact)
+            assert_close(
+                tensor.grad.full_tensor() if isinstance(tensor, DTensor) else tensor.grad, exact
+            )
 
 
 @names

@@ -141,7 +141,11 @@ def _failures(rank):
     ]
     for call, culprits in itertools.product(calls, [range(4), [2]]):
         with pytest.raises(IndexError, match=f"target {CLASSES} .* {CLASSES} classes"):
-            call(case.target.index_fill(0, torch.tensor(4), CLASSES) if rank in culprits else case.target)
+            call(
+                case.target.index_fill(0, torch.tensor(4), CLASSES)
+                if rank in culprits
+                else case.target
+            )
     for call in calls:
         with pytest.raises(ValueError, match="same targets"):
             call(case.target.roll(rank // 3))

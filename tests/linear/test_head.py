@@ -12,7 +12,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from rjm_fast import LinearRJMLoss, _measure, linear_rjm_loss
 from rjm_fast._backends.interface import Options
 from rjm_fast._linear import autograd as head_autograd
+from rjm_fast._linear import products as head_products
 from rjm_fast._linear.chunks import Engine, Head, _chunk_rows, run_head
+from rjm_fast._linear.products import Way
 
 from ..reference import assert_close, relative_error
 from ..samples import OPTIONS
@@ -150,6 +152,30 @@ def test_float16_gradients_survive_under_a_grad_scale(backend):
     assert (grads[1] != 0).float().mean() > 0.5
 
 
+@pytest.fixture(params=list(Way), ids=lambda way: way.name)
+def way(request, monkeypatch):
+    """Gives the CPU the mixed-precision products that a version of torch has on GPUs."""
+    used = []
+
+    def mixed(original):
+        def product(*factors, out_dtype=None, **keywords):
+            if out_dtype is not None:
+                used.append(original)
+                factors = [factor.to(out_dtype) for factor in factors]
+            return original(*factors, **keywords)
+
+        return product
+
+    for name in {Way.ADDMM: ["addmm"], Way.MM: ["mm"], Way.WIDEN: []}[request.param]:
+        monkeypatch.setattr(torch, name, mixed(getattr(torch, name)))
+    monkeypatch.setattr(head_products, "best_way", head_products.best_way.__wrapped__)
+    monkeypatch.setattr(head_products, "_BLOCK_BYTES", 500)
+    assert head_products.best_way("cpu", torch.bfloat16) is request.param
+    yield
+    assert (len(used) > 1024) == (request.param is not Way.WIDEN)
+
+
+@pytest.mark.usefixtures("way")
 def test_the_weight_gradient_accumulates_in_float32():
     case = make_head((1024,), 8, 40, torch.bfloat16)
     case.target.clamp_(min=0)
@@ -345,7 +371,7 @@ class TestModule:
         peft = pytest.importorskip("peft")
         config = peft.LoraConfig(target_modules=["linear"])
         module = peft.inject_adapter_in_model(config, LinearRJMLoss(8, 50))
-        with pytest.raises(TypeError, match="linear must be a plain nn.Linear, got peft"):
+        with pytest.raises(TypeError, match=r"linear must be a plain nn\.Linear, got peft"):
             module(*make_head()[:4:3])
 
 

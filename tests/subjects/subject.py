@@ -30,6 +30,8 @@ class Driver:
         self.name, self.device = subject.name or subject.label, subject.device
         if subject.make is not None:
             monkeypatch.setitem(_backends.LOADERS, self.name, subject.make)
+        if self.device != "cpu" and isinstance(reason := _backends.load(self.name), str):
+            pytest.skip(reason)
         self.backend = _backends.pick(self.name, torch.empty(0, device=self.device).device)
         self.launches = []
         _replay.recordings.clear()  # replayed calls are not counted

@@ -1,0 +1,61 @@
+# Every target sets up what it needs, in .venv.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+export PATH := $(abspath $(BIN)):$(PATH)
+
+NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.c')
+BUILD_INPUTS := $(filter csrc/%,$(NATIVE)) setup.py pyproject.toml $(wildcard buildsys/*.py)
+RJM_FAST_CUDA_WHEEL = $(or $(RJM_FAST_CUDA),1)
+TORCH ?= torch
+
+.PHONY: demo test lint format bench wheel gpu-check clean
+
+demo: $(VENV)/.demo
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadgroup $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/mypy
+
+format: $(VENV)/.dev
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE)
+
+bench: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.kernels.report $(ARGS)
+
+# A CUDA wheel, or with RJM_FAST_CUDA=0 a CPU one. TORCH lists the versions to try it with.
+wheel: $(VENV)/.packaging
+	rm -rf dist
+	RJM_FAST_CUDA=$(RJM_FAST_CUDA_WHEEL) $(BIN)/python -m build
+	$(BIN)/python -m tools.check_wheel dist/*.whl --torch $(TORCH) \
+		$(if $(filter 1,$(RJM_FAST_CUDA_WHEEL)),--cuda)
+
+# Offline, so in the current Python and not in .venv.
+gpu-check: PATH := $(subst $(abspath $(BIN)):,,$(PATH))
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
+
+clean:
+	rm -rf build dist wheelhouse rjm_fast/*.so $(VENV)/.demo $(VENV)/.dev
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo: $(BUILD_INPUTS) | $(BIN)/pip
+	$(BIN)/pip install --no-compile --editable . scikit-learn
+	touch $@
+
+$(VENV)/.dev: $(BUILD_INPUTS) | $(BIN)/pip
+	$(BIN)/pip install --no-compile --editable '.[dev,experiments]'
+	touch $@ $(VENV)/.demo
+
+$(VENV)/.packaging: | $(BIN)/pip
+	$(BIN)/pip install auditwheel build patchelf
+	touch $@

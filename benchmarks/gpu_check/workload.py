@@ -1,0 +1,53 @@
+"""A small visit to every kind of kernel, for compute-sanitizer to watch."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+
+import torch
+
+import rjm_fast
+from rjm_fast._cli import usable_device
+
+# Few classes, rows that fit on chip, odd rows, very wide rows, and planes of few and many classes.
+SHAPES = ((301, 10), (37, 1003), (140, 50257), (2, 1_000_003), (2, 21, 9, 31), (2, 700, 33))
+_SOFT = {"label_smoothing": 0.1, "softcap": 20.0, "reduction": "none"}
+
+
+def visit(backend: str, device: torch.device) -> None:
+    forms = ((torch.bfloat16, False), (torch.float32, True))
+    for shape, (dtype, soft) in itertools.product(SHAPES, forms):
+        leaf = torch.randn(shape, dtype=dtype, device=device, requires_grad=True)
+        target = torch.randint(shape[1], shape[:1] + shape[2:], device=device)
+        target.view(-1)[1::4] = -100
+        loss = rjm_fast.rjm_loss(
+            leaf * 1,
+            leaf.detach().softmax(1) if soft else target,
+            inplace_backward=soft,
+            backend=backend,
+            **(_SOFT if soft else {}),  # type: ignore[arg-type]
+        )
+        (grad,) = torch.autograd.grad((loss * 3).sum(), leaf)
+        if not (loss.isfinite().all() and grad.isfinite().all() and grad.any()):
+            raise SystemExit(f"{backend} is wrong at {shape}, {dtype}")
+        if device.type == "cuda" and not soft:
+            target.view(-1)[0] = 2**32 + 1  # must not be followed
+            rjm_fast.rjm_loss_and_grad(
+                leaf, target, weight=leaf.new_ones(shape[1]), backend=backend
+            )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", type=usable_device, default="cuda")
+    device = parser.parse_args().device
+    # By name, so that a backend that is off fails the run and does not go unchecked.
+    backends = ["cpu"] if device.type == "cpu" else ["cuda", "triton"]
+    for backend in backends:
+        visit(backend, device)
+    print(f"ran {', '.join(backends)}")
+
+
+if __name__ == "__main__":
+    main()

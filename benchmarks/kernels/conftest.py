@@ -1,0 +1,41 @@
+"""Options for ``pytest benchmarks/kernels``."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pytest
+import torch
+
+from rjm_fast import _measure
+
+from . import contenders
+from .cases import SUITES
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.addoption("--suite", choices=list(SUITES), help="default: cpu or gpu, as the device")
+    parser.addoption("--no-compile", action="store_true", help="leave out the compiled peers")
+
+
+def device_of(config: pytest.Config) -> torch.device:
+    return torch.empty(0, device=config.getoption("--device")).device
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    config, device = metafunc.config, device_of(metafunc.config)
+    suite = SUITES[config.getoption("--suite") or ("cpu" if device.type == "cpu" else "gpu")]
+    compiled = not config.getoption("--no-compile")
+    # One process has one allocator, so cases that differ only in that count once.
+    pairs = [
+        pytest.param(case, name, id=f"{case.label}: {name}")
+        for case in {case.label: case for case in reversed(suite)}.values()
+        for name in contenders.losses_for(case, device, compiled)
+    ]
+    metafunc.parametrize(("case", "name"), pairs)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_benchmark_update_machine_info(config: pytest.Config, machine_info: Any) -> None:
+    machine_info["rjm_fast"] = _measure.stamp(device_of(config))

@@ -1,0 +1,122 @@
+"""The benchmark commands run and report what they measured. No test here judges a time."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import rjm_fast
+from benchmarks.gpu_check import __main__ as gpu_check
+from benchmarks.gpu_check import peers, sweep
+from benchmarks.gpu_check.steps import Stage, Step, run_stages
+from benchmarks.kernels import contenders, report, tables
+from benchmarks.kernels.cases import SUITES, Case
+from benchmarks.kernels.measure import measure
+from rjm_fast._backends.cpu import CpuBackend
+
+from .reference import assert_close, expect
+from .samples import make_case
+
+ROOT = Path(__file__).resolve().parent.parent
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_the_rjm_peer_computes_the_same_loss(smoothing):
+    logits, target, _ = make_case((4, 9, 3))
+    target = target.clamp(min=0)
+    expected = expect(logits, target, label_smoothing=smoothing).loss
+    assert_close(contenders.rjm_formula(logits, target, smoothing), expected)
+
+
+def test_ratios_are_to_the_fastest_peer_and_the_copy():
+    seconds = {"CE": 0.09, "compiled CE": 0.06, "rjm_fast cpu": 0.02, "copy": 0.015}
+    results = {name: {"seconds": s, "peak_bytes": s * 2**20 * 1000} for name, s in seconds.items()}
+    machine = {"device": "d", "device_type": "cpu", "backend": "b", "versions": {}, "date": "x"}
+    cases = [{"case": {"shape": [8, 5]}, "results": results, "failures": {}}]
+    table = tables.markdown({"machine": machine, "cases": cases})
+    assert "| 8 x 5 | 20.0 | 75% | **3.00x** | 4.5x | 3.0x | 20 | 60 |" in table
+
+
+def test_a_broken_peer_is_reported_and_the_rest_are_timed(monkeypatch):
+    monkeypatch.setattr(contenders, "rjm_formula", lambda *_: 1 / 0)
+    entry = measure(Case((8, 5)), CPU, rounds=1, compiled=False)
+    assert entry["failures"] == {"RJM": "ZeroDivisionError: division by zero"}
+    assert list(entry["results"]) == ["CE", "rjm_fast cpu", "copy"]
+
+
+@pytest.mark.parametrize("name", ["cpu", "cpu-head"])
+def test_the_published_tables_are_those_of_the_published_json(name, tmp_path):
+    report.main(["--redraw", str(ROOT / f"docs/results/{name}.json"), "--out", str(tmp_path)])
+    assert (tmp_path / f"{name}.md").read_text() in (ROOT / "docs/performance.md").read_text()
+
+
+def test_pytest_benchmark_runs_the_cases():
+    command = [sys.executable, "-m", "pytest", "-q", "benchmarks/kernels", "--suite=quick"]
+    command += ["--device=cpu", "--no-compile", "--benchmark-disable", "-p", "no:cacheprovider"]
+    assert " passed" in subprocess.check_output(command, cwd=ROOT, text=True)
+
+
+class TestGpuCheck:
+    def test_a_rehearsal_on_the_cpu(self, tmp_path, monkeypatch):
+        monkeypatch.chdir(tmp_path)
+        # Rebuilding in place would replace the module under the other tests.
+        options = ["--device", "cpu", "--out", "out", "--skip", "build", "check"]
+        assert gpu_check.main([*options, "--time-scale", "5"]) == 0
+        out = tmp_path / "out"
+        steps = json.loads((out / "summary.json").read_text())["steps"]
+        passed = [step["name"] for step in steps if step["status"] == "passed"]
+        assert passed == ["tests", "workload", "benchmark", "sweep"]
+        assert len(json.loads((out / "quick.json").read_text())["cases"]) == len(SUITES["quick"])
+        assert (out / "quick.png").read_bytes().startswith(b"\x89PNG")
+        shares = json.loads((out / "sweep.json").read_text())["share_of_copy"]["cpu"]
+        assert list(shares["64 x 1000"]) == CpuBackend().instruction_sets
+
+    def test_the_plan_for_a_gpu_fits_eight_minutes(self, tmp_path):
+        plan = gpu_check.stages("cuda", "9.0", tmp_path)
+        steps = {step.name: step for stage in plan for step in stage.steps}
+        assert sum(stage.seconds for stage in plan) < 480
+        assert steps["build"].environment == {"RJM_FAST_CUDA": "1", "TORCH_CUDA_ARCH_LIST": "9.0"}
+        assert "-m gpu" in " ".join(steps["tests"].command)
+        assert steps["racecheck"].command[1:5] == ["--tool", "racecheck", "--error-exitcode", "1"]
+        timed = ("benchmark", "sweep", "head")
+        assert all(len(stage.steps) == 1 for stage in plan if stage.steps[0].name in timed)
+
+    def test_failures_are_recorded_and_later_stages_still_run(self, tmp_path):
+        quick = [Step("bad", ["sh", "-c", "echo why; exit 3"]), Step("absent", ["./no-such-tool"])]
+        plan = [
+            Stage(0.2, [Step("slow", ["sleep", "600"])]),
+            Stage(600, quick),
+            Stage(0, [Step("good", ["sh", "-c", "echo $WORD"], {"WORD": "fine"})]),
+        ]
+        slow, bad, absent, good = run_stages(plan, tmp_path)
+        assert (slow.status, bad.status, bad.detail) == ("timed out", "failed", "why")
+        assert (absent.status, good.status, good.detail) == ("failed", "passed", "fine")
+
+    def test_a_failed_step_fails_the_command(self, tmp_path, monkeypatch):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(gpu_check, "stages", lambda *_: [Stage(600, [Step("bad", ["false"])])])
+        assert gpu_check.main(["--device", "cpu", "--out", "out"]) == 1
+
+    def test_peers_are_run_once_to_compile(self, monkeypatch):
+        ran = []
+        monkeypatch.setattr(torch, "compile", lambda f, **_: lambda *a: ran.append(f) or f(*a))
+        peers.main(0, 2, CPU, ("quick",))
+        assert len(ran) == 3  # two for the logits, one for the head
+
+    def test_the_sweep_refuses_settings_that_change_the_result(self):
+        class Lazy(CpuBackend):
+            def run(self, launch):
+                pass
+
+        with pytest.raises(RuntimeError, match="'lazy' gives another gradient"):
+            sweep.sweep(Case((8, 5)), CPU, {"good": CpuBackend(), "lazy": Lazy()})
+
+    def test_the_sweep_takes_tritons_candidates(self):
+        if "triton" not in rjm_fast.available_backends() or torch.cuda.is_available():
+            pytest.skip("needs Triton's interpreter")
+        shares = sweep.sweep(Case((4, 5)), CPU, sweep.candidates("triton"))
+        assert "default" in shares and len(shares) > 5

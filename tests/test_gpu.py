@@ -1,0 +1,152 @@
+"""What only a GPU can show. The conformance suite runs on one too, under the same marker."""
+
+import pytest
+import torch
+
+import rjm_fast
+from rjm_fast import _backends
+
+from .huge import HUGE_SHAPES, check_the_last_rows
+from .linear.cases import make_head, unfused
+from .reference import assert_close, expect
+from .samples import MAIN_SHAPES, OPTIONS, make_case
+from .subjects import SUBJECTS
+
+pytestmark = pytest.mark.gpu
+on_each_gpu_backend = pytest.mark.parametrize(
+    "backend", [each.param() for each in SUBJECTS if each.device == "cuda"], indirect=True
+)
+SHAPES = [*MAIN_SHAPES, (2, 300_007)]
+
+
+@pytest.fixture
+def no_syncs():
+    def forbid():
+        torch.cuda.synchronize()
+        torch.cuda.set_sync_debug_mode("error")
+
+    yield forbid
+    torch.cuda.set_sync_debug_mode("default")
+
+
+def test_auto_prefers_triton_and_then_cuda():
+    available = rjm_fast.available_backends()
+    expected = next(name for name in ("triton", "cuda", "torch") if name in available)
+    assert _backends.pick("auto", torch.device("cuda", 0)).name == expected
+
+
+@on_each_gpu_backend
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_a_cuda_graph_replays_with_other_data_masks_and_schedules(backend, shape):
+    logits, target, _ = make_case(shape, device="cuda")
+    q, upstream = torch.tensor(0.5, device="cuda"), torch.tensor(1.0, device="cuda")
+
+    def step():
+        return backend.loss_and_grad(logits, target, upstream, q=q)
+
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        step()
+    torch.cuda.current_stream().wait_stream(side)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        loss, grad = step()
+
+    for seed, (new_q, new_upstream) in enumerate([(0.25, 3.0), (0.75, 1.0)], 1):
+        new_logits, new_target, _ = make_case(shape, device="cuda", seed=seed)
+        new_target.view(-1)[seed - 1] = -100
+        logits.copy_(new_logits), target.copy_(new_target)
+        q.fill_(new_q), upstream.fill_(new_upstream)
+        graph.replay()
+        expected = expect(logits, target, new_upstream, q=new_q)
+        assert_close(loss, expected.loss)
+        assert_close(grad, expected.grad)
+
+
+@on_each_gpu_backend
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_both_passes_follow_a_side_stream(backend, shape):
+    values, target, _ = make_case(shape, device="cuda")
+    backend.loss_and_grad(
+        values, target, 3.0
+    )  # compiling must not give the stream time to catch up
+    logits, upstream = torch.zeros_like(values), torch.zeros((), device="cuda")
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        # A kernel on another stream would run during these waits, and read zeros.
+        torch.cuda._sleep(100_000_000)
+        loss = backend.loss(logits.copy_(values).requires_grad_(), target)
+        torch.cuda._sleep(100_000_000)
+        (grad,) = torch.autograd.grad(loss, logits, upstream.fill_(3.0))
+    torch.cuda.synchronize()
+    assert_close(loss, expect(values, target).loss)
+    assert_close(grad, expect(values, target, 3.0).grad)
+
+
+@on_each_gpu_backend
+def test_both_passes_follow_the_tensors_device(backend):
+    logits, target, _ = make_case((5, 1003), device="cuda:0")
+    backend.check(logits, target)
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    backend.check(logits.to("cuda:1"), target.to("cuda:1"))
+    assert torch.cuda.current_device() == 0
+
+
+@on_each_gpu_backend
+@pytest.mark.parametrize("name", ["default", "none", "everything", "everything_probabilities"])
+def test_nothing_syncs(backend, no_syncs, name):
+    logits, target, options = make_case((5, 1003), options=OPTIONS[name], device="cuda")
+    head = make_head(options=OPTIONS[name], device="cuda")
+    if "reduction" not in options:
+        options["normalizer"] = head.options["normalizer"] = torch.tensor(7, device="cuda")
+
+    def work():
+        loss = rjm_fast.linear_rjm_loss(
+            *head[:2], head.target, linear_bias=head.bias, backend=backend.name, **head.options
+        )
+        of_head = torch.autograd.grad((loss * 3).sum(), head.inputs)
+        return backend.loss_and_grad(logits, target, 3.0, **options)[1], of_head
+
+    work()
+    no_syncs()
+    grad, of_head = work()
+    torch.cuda.set_sync_debug_mode("default")
+    assert_close(grad, expect(logits, target, 3.0, **options).grad)
+    assert_close(of_head[1], unfused(head, 3.0)[1][1])
+
+
+@on_each_gpu_backend
+@pytest.mark.parametrize("shape", [*SHAPES, (300_000, 10)], ids=str)
+def test_at_most_four_launches(backend, shape):
+    logits, target, _ = make_case(shape, device="cuda")
+    one = torch.ones((), device="cuda")
+
+    def step():
+        torch.autograd.grad(backend.loss(logits.requires_grad_(), target), logits, one)
+        torch.cuda.synchronize()
+
+    step()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        step()
+    on_device = [e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+    assert 1 <= len(on_device) <= 4, [event.name for event in on_device]
+
+
+@on_each_gpu_backend
+def test_the_head_skips_ignored_rows_when_asked(backend):
+    case = make_head(device="cuda")
+    options = {"skip_ignored": True, "max_scratch_bytes": 2000, "backend": backend.name}
+    loss = rjm_fast.linear_rjm_loss(*case[:2], case.target, linear_bias=case.bias, **options)
+    for grad, exact in zip(torch.autograd.grad(loss, case.inputs), unfused(case)[1], strict=True):
+        assert_close(grad, exact)
+
+
+@on_each_gpu_backend
+@pytest.mark.parametrize("shape", HUGE_SHAPES, ids=str)
+def test_more_than_2_to_the_31_elements(backend, shape):
+    if torch.cuda.mem_get_info()[0] < 12 << 30:
+        pytest.skip("needs 12 GiB of free GPU memory")
+    check_the_last_rows(backend.step, shape, "cuda")
+    torch.cuda.empty_cache()
