@@ -23,17 +23,15 @@ class RowWork {
       : job_(job),
         call_(job.call),
         team_{job.plan.team},
-        slice_(slice),
         row_(open_row(call_, job.plan, int64_t{group} * job.plan.rows_per_block + team_.number(),
                       slice)) {}
 
-  // Returns what this thread adds to the loss.
-  RJM_DEVICE Real run(Real inverse_divisor) {
+  // One thread of the team adds the row's loss to its `loss`.
+  RJM_DEVICE void run(Real inverse_divisor, double& loss) {
     // Only soft targets need q for each class; otherwise it would hold registers for nothing.
     const Settings<Real> class_settings = kSoft ? current_settings(job_) : job_.settings;
     const Classes classes(call_, class_settings, row_);
     Layout layout(job_, row_, classes);
-    Real loss = 0;
     RowState<Real> state{};
     if (call_.stage != Stage::kBackward) {
       Part part{Peak<Real>::none(), {}};
@@ -50,11 +48,11 @@ class RowWork {
 
       const bool leads = row_.exists() && team_.lane() == 0;
       if (job_.phase == Phase::kSumSlices) {
-        if (leads) store(slice_parts() + slice_, part);
-        return 0;
+        if (leads) store(slice_parts() + row_.begin / job_.plan.slice_classes, part);
+        return;
       }
       if (row_.exists() && classes.has_probabilities()) row_.pivot = peak.index;
-      state = finish(classes, part, top, leads && slice_ == 0, loss);
+      state = finish(classes, part, top, leads && row_.begin == 0, loss);
     } else if (row_.is_counted()) {
       state = {saved(kShift), saved(kCoefficient), saved(kPivotGradient),
                kSoft ? saved(kPowerScale) : 0};
@@ -68,7 +66,6 @@ class RowWork {
       layout.write_gradient(scale_state(state, upstream * inverse_divisor, class_settings),
                             !row_.is_counted() || inverse_divisor == 0);
     }
-    return loss;
   }
 
  private:
@@ -101,7 +98,7 @@ class RowWork {
 
   // All of the team work out the row's state, and the one that `writes` stores the results.
   RJM_DEVICE RowState<Real> finish(const Classes& classes, const Part& part, Real top, bool writes,
-                                   Real& loss) const {
+                                   double& loss) const {
     RowSums<Real> sums{top, minus_infinity<Real>(), 0, part.sums.totals};
     if (classes.has_probabilities()) {
       sums.pivot_level = top;
@@ -127,7 +124,7 @@ class RowWork {
       done = {fill, fill, {fill, fill, fill, fill}};
     }
     if (writes) {
-      loss = done.loss;
+      loss += done.loss;
       if (!call_.reduce) store(entry(call_.loss, 0), done.loss);
       if (call_.nll != nullptr) store(entry(call_.nll, 0), done.nll);
       store(entry(call_.state, kShift), done.state.shift);
@@ -150,7 +147,6 @@ class RowWork {
   const Job<Real>& job_;
   const Call& call_;
   const Team team_;
-  const int slice_;
   Row row_;
 };
 
@@ -187,7 +183,7 @@ __global__ void __launch_bounds__(Layout::Classes::kMostThreads, 1)
   for (int work = blockIdx.x; work < slices * plan.row_groups; work += gridDim.x) {
     const int slice = work < plan.row_groups ? 0 : work / plan.row_groups;
     const int group = work - slice * plan.row_groups;
-    loss += RowWork<Layout>(job, group, slice).run(inverse_divisor);
+    RowWork<Layout>(job, group, slice).run(inverse_divisor, loss);
   }
   if (plan.loss_parts > 0 && job.phase != Phase::kSumSlices) {
     store_block_part(job.loss_parts(), loss);

@@ -73,14 +73,17 @@ class Walks {
 template <class Unit, class T>
 RJM_DEVICE void walk_in(T* tile, const T* tensor, const Walk& walk) {
   constexpr int kInFlight = 4;
+  // Stepped rather than indexed, which saves the registers of four addresses.
+  const T* from = tensor + walk.offset + walk.first * walk.stride;
+  const int64_t leap = walk.step * walk.stride;
   RJM_NO_UNROLL
   for (int base = walk.first; base < walk.end; base += kInFlight * walk.step) {
     Unit units[kInFlight] = {};
     RJM_UNROLL
     for (int k = 0; k < kInFlight; ++k) {
-      const int i = base + k * walk.step;
-      if (i >= walk.end) break;
-      units[k] = load(reinterpret_cast<const Unit*>(tensor + walk.offset + i * walk.stride));
+      if (base + k * walk.step >= walk.end) break;
+      units[k] = load(reinterpret_cast<const Unit*>(from));
+      from += leap;
     }
     RJM_UNROLL
     for (int k = 0; k < kInFlight; ++k) {

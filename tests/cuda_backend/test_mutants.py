@@ -80,8 +80,8 @@ MUTANTS = {
     ),
     "teams without a row leave early": (
         "row_kernel.h",
-        "    Real loss = 0;\n",
-        "    Real loss = 0;\n    if (!row_.exists()) return 0;\n",
+        "RowState<Real> state{};",
+        "RowState<Real> state{};\n    if (!row_.exists()) return;",
         "wide, several rows a block",
         "divergence",
     ),
