@@ -1,0 +1,66 @@
+"""Decides whether the kernel can take the place of a model's head, and stands in for the head."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _context
+from .._linear.module_access import is_plain_linear
+from ._lazy import HeadCall, LazyLogits
+
+_HOOKS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
+
+
+def _is_fsdp_hook(hook: object) -> bool:
+    return getattr(hook, "__module__", "").startswith("torch.distributed.fsdp.")
+
+
+def obstacle(head: Any) -> str:
+    """Say why calling the head may be more than ``F.linear``. It is empty if nothing does."""
+    if not is_plain_linear(head):
+        kind = type(head)
+        return f"the head is a {kind.__module__}.{kind.__name__}, not a plain nn.Linear"
+    if "forward" in head.__dict__:
+        return "the head's forward has been replaced"
+    hooks = [hook for name in _HOOKS for hook in getattr(head, f"_{name}").values()]
+    everywhere = [name for name in _HOOKS if getattr(nn.modules.module, f"_global_{name}")]
+    if everywhere or not all(_is_fsdp_hook(hook) for hook in hooks):
+        return "the head has hooks"
+    # With FSDP's hooks the weight is a DTensor now, and whole when it is used.
+    if not hooks and _context.is_wrapper(head.weight):
+        return f"the head's weight is a {type(head.weight).__name__}"
+    return ""
+
+
+def owners(model: nn.Module, head: nn.Module) -> list[tuple[nn.Module, str]]:
+    """Return each module that holds the head, with its name there."""
+    direct = [(model, name) for name, child in model.named_children() if child is head]
+    return direct or [
+        (module, name)
+        for module in model.modules()
+        for name, child in module.named_children()
+        if child is head
+    ]
+
+
+class DeferredHead:
+    """Looks like the head, but a call returns a stand-in for the logits."""
+
+    def __init__(self, head: nn.Linear) -> None:
+        self._head = head
+        self._with_grad = torch.is_grad_enabled()
+        self.calls: list[HeadCall] = []
+        self.expired = False
+
+    def __call__(self, input: Tensor) -> LazyLogits | Tensor:
+        # A checkpointed head is called without gradient, and again in backward.
+        if self.expired or torch.is_grad_enabled() != self._with_grad:
+            return self._head(input)
+        self.calls.append(HeadCall(self._head, input))
+        return self.calls[-1].output()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._head, name)

@@ -1,0 +1,183 @@
+"""A stand-in for logits, which notes what a model does to them instead of doing it.
+
+It follows what the kernel can reproduce: widening casts, positive factors and one tanh. Anything
+else builds the real logits, and from then on every stand-in behaves as its tensor. It is no Tensor
+subclass, so that native code which goes round this protocol fails instead of reading no data.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+
+class Form(NamedTuple):
+    """The logits as ``scale * z``, or as ``cap * tanh(scale * z)``, of the head's output ``z``."""
+
+    dtype: torch.dtype
+    scale: float = 1.0
+    cap: float | None = None
+
+    def times(self, factor: float) -> Form:
+        if self.cap is None:
+            return Form(self.dtype, self.scale * factor)
+        return Form(self.dtype, self.scale, self.cap * factor)
+
+
+def _is_factor(value: object) -> bool:
+    return isinstance(value, (int, float)) and 0 < value < math.inf
+
+
+def _follow(form: Form, name: str, rest: tuple[Any, ...], named: dict[str, Any]) -> Form | None:
+    """Return the form after an operation, or None if it has none."""
+    if name in ("to", "type") and not rest and list(named) == ["dtype"]:
+        rest, named = (named["dtype"],), {}
+    if named or len(rest) > 1:
+        return None
+    if not rest:
+        if name == "contiguous":
+            return form
+        if name == "tanh" and form.cap is None:
+            return Form(form.dtype, form.scale, 1.0)
+        return _follow(form, "to", (torch.float32,), {}) if name == "float" else None
+    (other,) = rest
+    if name in ("mul", "__mul__", "__rmul__") and _is_factor(other):
+        return form.times(other)
+    if name in ("div", "__truediv__") and _is_factor(other):
+        return form.times(1 / other)
+    if name in ("to", "type") and isinstance(other, torch.dtype):
+        widens = other is torch.float32 and form.dtype.itemsize < 4
+        return Form(other, form.scale, form.cap) if widens or other is form.dtype else None
+    return None
+
+
+def _autocast_dtype(device: torch.device) -> torch.dtype | None:
+    if device.type != "meta" and torch.is_autocast_enabled(device.type):
+        return torch.get_autocast_dtype(device.type)
+    return None
+
+
+class HeadCall:
+    """One call of the head, put off, and the operations that have been put off since."""
+
+    def __init__(self, head: nn.Linear, hidden: Tensor) -> None:
+        self.head = head
+        self.hidden = hidden.clone()  # the model may change its own before the loss
+        self.modes = (torch.is_grad_enabled(), _autocast_dtype(hidden.device))
+        self.steps: list[tuple[int, Callable[..., Any], tuple[Any, ...], dict[str, Any]]] = []
+        self.values: list[Tensor] = []
+        self.cause = ""
+
+    def output(self) -> LazyLogits:
+        own, cast = self.hidden.dtype, self.modes[1]
+        return LazyLogits(self, 0, Form(own if cast is None or own is torch.float64 else cast))
+
+    def is_pending(self) -> bool:
+        """Whether the logits are unbuilt, and would be the same if they were built now."""
+        now = (torch.is_grad_enabled(), _autocast_dtype(self.hidden.device))
+        return not self.values and self.modes == now
+
+    def build(self, cause: str) -> None:
+        """Compute every stand-in at once, so that aliases and later changes in place are right."""
+        with_grad, cast = self.modes
+        if with_grad and not torch.is_grad_enabled() and _inside_autograd_function():
+            raise RuntimeError(
+                "the model gives its logits to a custom autograd Function, which would lose their "
+                "gradient; patch it with keep_logits=True"
+            )
+        if self.values:
+            return
+        device = self.hidden.device.type
+        with torch.set_grad_enabled(with_grad), torch.autocast(device, cast, cast is not None):
+            values = [self.head(self.hidden)]
+            for source, function, rest, named in self.steps:
+                values.append(function(values[source], *rest, **named))
+        self.values, self.cause = values, cause
+
+
+def _inside_autograd_function() -> bool:
+    # Unlike no_grad, a Function's forward also turns forward-mode AD off.
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def replace_lazy(value: Any, replacement: Callable[[LazyLogits], Any]) -> Any:
+    """Replace the stand-ins in a value, also within plain lists, tuples and dictionaries."""
+    if isinstance(value, LazyLogits):
+        return replacement(value)
+    if type(value) in (list, tuple):
+        return type(value)([replace_lazy(item, replacement) for item in value])
+    if type(value) is dict:
+        return {key: replace_lazy(item, replacement) for key, item in value.items()}
+    return value
+
+
+def _apply(
+    name: str, function: Callable[..., Any], arguments: tuple[Any, ...], named: dict[str, Any]
+) -> Any:
+    first, rest = (arguments[0], arguments[1:]) if arguments else (None, ())
+    if isinstance(first, LazyLogits) and first.call.is_pending():
+        form = _follow(first.form, name, rest, named)
+        if form is not None:
+            first.call.steps.append((first.index, function, rest, named))
+            return LazyLogits(first.call, len(first.call.steps), form)
+    cause = f"the model applies {name} to them"
+    arguments, named = replace_lazy((arguments, named), lambda lazy: lazy.tensor(cause))
+    return function(*arguments, **named)
+
+
+def _method(name: str) -> Callable[..., Any]:
+    def on_tensor(tensor: Tensor, *rest: Any, **named: Any) -> Any:
+        return getattr(tensor, name)(*rest, **named)
+
+    def method(*arguments: Any, **named: Any) -> Any:
+        return _apply(name, on_tensor, arguments, named)
+
+    return method
+
+
+class LazyLogits:
+    __slots__ = ("call", "form", "index")
+
+    def __init__(self, call: HeadCall, index: int, form: Form) -> None:
+        self.call, self.index, self.form = call, index, form
+
+    def tensor(self, cause: str) -> Tensor:
+        self.call.build(cause)
+        return self.call.values[self.index]
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        return _apply(getattr(function, "__name__", "a function"), function, args, kwargs or {})
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or not hasattr(Tensor, name):
+            raise AttributeError(f"logits have no attribute {name!r}")
+        call = self.call
+        if not call.values:
+            if name in ("device", "dim", "ndim"):
+                return getattr(call.hidden, name)
+            if name == "dtype":
+                return self.form.dtype
+            if name in ("shape", "size"):
+                shape = torch.Size((*call.hidden.shape[:-1], call.head.weight.shape[0]))
+                if name == "shape":
+                    return shape
+                return lambda dim=None: shape if dim is None else shape[dim]
+            if callable(getattr(Tensor, name)):
+                return lambda *rest, **named: _method(name)(self, *rest, **named)
+        return getattr(self.tensor(f"the model reads their {name}"), name)
+
+
+# Python looks operators up on the class, without __getattr__.
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"):
+    for _special in (f"__{_name}__", f"__r{_name}__", f"__i{_name}__"):
+        if hasattr(Tensor, _special):
+            setattr(LazyLogits, _special, _method(_special))
+for _name in "neg pos abs eq ne lt le gt ge bool len iter getitem setitem".split():  # noqa: SIM905
+    setattr(LazyLogits, f"__{_name}__", _method(f"__{_name}__"))
