@@ -3,13 +3,13 @@
 import pytest
 import torch
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from rjm_fast.hf import patch
 
 from ..distributed.ranks import Ranks
-from ..reference import assert_close
-from .models import expected_in_rows, gradients, make_batch, make_pair
+from ..reference import assert_close, relative_error
+from .models import expected_in_rows, gradients, loss_of, make_batch, make_pair
 
 WORLD = 2
 
@@ -21,7 +21,7 @@ def ranks(tmp_path_factory):
     pool.stop()
 
 
-def _wrap(model, wrapping):
+def _wrap(model, wrapping, **options):
     if wrapping == "ddp":
         return torch.nn.parallel.DistributedDataParallel(model)
     groups = {
@@ -31,7 +31,7 @@ def _wrap(model, wrapping):
     }
     mesh = init_device_mesh("cpu", (WORLD,))
     for group in (*model.model.layers, *groups[wrapping], model):
-        fully_shard(group, mesh=mesh, reshard_after_forward=True)
+        fully_shard(group, mesh=mesh, reshard_after_forward=True, **options)
     return model
 
 
@@ -68,3 +68,22 @@ def _train(rank, wrapping, patch_first):
 @pytest.mark.parametrize("wrapping", ["ddp", "root", "head", "norm and head"])
 def test_training(ranks, wrapping, patch_first):
     ranks.run(_train, wrapping, patch_first)
+
+
+def _mixed_precision(rank, wrapping):
+    model, alone = make_pair("gemma2", torch.float32, tie_word_embeddings=False)
+    _wrap(model, wrapping, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+    tokens, labels = make_batch()
+    expected_in_rows(alone, tokens, labels).backward()
+    loss_of(model(tokens).logits.float(), labels).backward()
+    unfused_error = relative_error(gradients(model), gradients(alone))
+    model.zero_grad()
+    output = patch(model)(tokens, labels=labels)
+    assert output.logits is None and output.loss.dtype is torch.float32
+    output.loss.backward()
+    assert relative_error(gradients(model), gradients(alone)) <= 2 * unfused_error < 0.1
+
+
+@pytest.mark.parametrize("wrapping", ["root", "head"])
+def test_fsdps_bfloat16_is_as_good_as_unfused(ranks, wrapping):
+    ranks.run(_mixed_precision, wrapping)

@@ -1,7 +1,10 @@
 """A patched model's loss and gradients are RJM's, however it is called."""
 
+import copy
+
 import pytest
 import torch
+import transformers
 from torch.profiler import ProfilerActivity, profile
 
 from rjm_fast.hf import patch
@@ -53,6 +56,15 @@ def test_nothing_as_large_as_the_logits_is_allocated(name):
     assert largest_allocation() >= logits_bytes
     patch(model, max_scratch_bytes=logits_bytes // 8)
     assert largest_allocation() <= logits_bytes // 8
+
+
+def test_a_vision_language_model():
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "patch_size": 4}
+    vision = transformers.CLIPVisionConfig(num_hidden_layers=1, image_size=4, **sizes)
+    config = transformers.LlavaConfig(vision_config=vision, text_config=make_model().config)
+    model = transformers.LlavaForConditionalGeneration(config).double()
+    stock = copy.deepcopy(model)
+    assert_trains_right(patch(model), stock)
 
 
 def test_tied_gradients_add():
