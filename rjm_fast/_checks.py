@@ -14,7 +14,7 @@ from ._backends.interface import Options, Problem, real_dtype
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _INDEX_DTYPES = (torch.int64, torch.int32, torch.uint8)
-_MAX_CLASSES = 2**31 - 2**16  # kernels number a row's classes in 32 bits, a block at a time
+_MAX_CLASSES = 2**31 - 2**24 - 1  # kernels number a row's classes in 32 bits, a block at a time
 OPTION_NAMES = (  # the arguments of check_options
     "ignore_index",
     "reduction",

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
@@ -48,7 +49,7 @@ def is_dtensor(value: object) -> bool:
     return module is not None and isinstance(value, module.DTensor)
 
 
-@torch._disable_dynamo  # unlike torch.compiler.disable, it does not import the compiler
+@_disable_dynamo  # unlike torch.compiler.disable, it does not import the compiler
 def untraced(function: Callable[..., Any], *arguments: Any) -> Any:
     """Call the function outside torch.compile's graph."""
     return function(*arguments)

@@ -69,7 +69,7 @@ def signature(input: Any, target: Any, weight: Any, backend: Any, options: tuple
     if not (input.requires_grad and input.numel() <= _MOST_LOGITS and _context.is_plain_forward()):
         return None
     try:
-        key = [_backends.resolve_name(backend), options]
+        key: list[Any] = [_backends.resolve_name(backend), options]
         for tensor in (input, target) if weight is None else (input, target, weight):
             if type(tensor) is not Tensor or tensor.is_neg() or not tensor.data_ptr():
                 return None

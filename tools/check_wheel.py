@@ -41,7 +41,7 @@ def _try_clean(wheel: Path, requirement: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         venv.create(folder, with_pip=True)
         programs = Path(folder, "bin")
-        install = [programs / "pip", "install", "--quiet", "--no-compile", requirement, wheel]
+        install = [str(programs / "pip"), "install", "-q", "--no-compile", requirement, str(wheel)]
         subprocess.run(install, check=True)
         subprocess.run([programs / "rjm-fast", "info"], check=True, cwd=folder)
         checked = subprocess.check_output([programs / "rjm-fast", "check"], cwd=folder, text=True)

@@ -6,10 +6,17 @@
 
 #include <cstdint>
 
+// Unoptimised builds do not inline: with sanitizers, that would take minutes to compile.
+#ifdef __OPTIMIZE__
+#define RJM_LAMBDA __attribute__((always_inline))
+#else
+#define RJM_LAMBDA
+#endif
+
 #ifdef __CUDACC__
 #define RJM_INLINE __host__ __device__ __forceinline__
 #else
-#define RJM_INLINE inline __attribute__((always_inline))
+#define RJM_INLINE inline RJM_LAMBDA
 #endif
 
 namespace rjm {

@@ -250,6 +250,20 @@ RJM_INLINE FinishedRow<V> finish_row(const RowSums<V>& sums, bool probability_ta
   return row;
 }
 
+// The same without the nll, for one-hot targets, q = 1/2 and no ce_weight or z_loss: then no
+// logarithm is needed. It also needs Math<V>::sqrt.
+template <class V, class S>
+RJM_INLINE FinishedRow<V> finish_plain_row(const RowSums<V>& sums, const Settings<S>& s) {
+  const V one = splat<V>(1), shift = shift_of(sums.top);
+  const V root = Math<V>::exp2((shift - sums.pivot_level) * -s.q_unit_log2);
+  const V inverse_total = one / Math<V>::fma(root, root, sums.totals.others);
+  const V root_p = root * Math<V>::sqrt(inverse_total), miss = sums.totals.others * inverse_total;
+  const V pull = sums.pivot_weight * root_p * splat<V>(0.5);
+  return {sums.pivot_weight * miss / (one + root_p),
+          V{},
+          {shift, pull * inverse_total, -pull * miss, V{}}};
+}
+
 // A row's state, times everything that scales its gradient.
 template <class V>
 struct RowGradient {

@@ -51,7 +51,8 @@ class RowGroups {
         settings_(make_settings<Vec<Real>>(share.call)),
         rows_(row_count(share.call)),
         inverse_divisor_(static_cast<Real>(share.inverse_divisor)),
-        upstream_(number_or_tensor<Real>(share.call.upstream, share.call.upstream_at)) {}
+        upstream_(number_or_tensor<Real>(share.call.upstream, share.call.upstream_at)),
+        plain_(settings_.square_root && settings_.ce_weight[0] == 0 && settings_.z_loss[0] == 0) {}
 
   const Settings<Vec<Real>>& settings() const { return settings_; }
   double loss() const { return loss_.total(); }
@@ -62,24 +63,37 @@ class RowGroups {
                              : call_.stage == Stage::kBackward ? call_.prediction
                                                                : nullptr;
     const int64_t ignored = call_.ignore_index, start = call_.class_start;
-    const auto size = static_cast<uint32_t>(call_.classes);
-    const auto pivot_of = [&](int lane) RJM_LAMBDA {
-      // Targets are in range, so their low 32 bits tell them apart.
-      const int64_t value = classes[first + lane];
-      const uint32_t local = static_cast<uint32_t>(value) - static_cast<uint32_t>(start);
-      return value == ignored ? kIgnored : local < size ? Int(local) : kInAnotherSlice;
-    };
     group.first = first;
     group.count = count;
-    if (classes != nullptr && count == V::kSize) {
-      Int pivots[V::kSize];
-      for (int lane = 0; lane < V::kSize; ++lane) pivots[lane] = pivot_of(lane);
-      std::memcpy(&group.pivot, pivots, sizeof pivots);
-    } else {
-      group.pivot = choose(lane_numbers<Real, N>() < all(count), all(0), all(kIgnored));
-      for (int lane = 0; classes != nullptr && lane < count; ++lane) {
-        group.pivot.set(lane, pivot_of(lane));
-      }
+    if (classes != nullptr && count == V::kSize && ignored == static_cast<int32_t>(ignored)) {
+      Mask value;
+      RJM_EACH_PART(N)
+      value.part[k] = load_small_integers<Real>(classes + first + k * kLanes<Real>);
+      const Mask skipped = value == all(static_cast<Int>(ignored));
+      const Mask local = (value & ~skipped) - all(static_cast<Int>(start));
+      const Mask elsewhere = (local < all(0)) | (local > all(static_cast<Int>(call_.classes - 1)));
+      static_assert(kInAnotherSlice == ~0 && kIgnored == kInAnotherSlice + ~0);
+      group.pivot = (local | elsewhere | skipped) + skipped;
+      return;
+    }
+    group.pivot = choose(lane_numbers<Real, N>() < all(count), all(0), all(kIgnored));
+    for (int lane = 0; classes != nullptr && lane < count; ++lane) {
+      const int64_t value = classes[first + lane];
+      const bool here = value >= start && value - start < call_.classes;
+      group.pivot.set(lane, value == ignored ? kIgnored
+                            : here           ? Int(value - start)
+                                             : kInAnotherSlice);
+    }
+  }
+
+  // Fetches the targets and the state of a later group.
+  RJM_INLINE void look_ahead(int64_t first) const {
+    if (first + V::kSize > rows_ || call_.targets == nullptr || call_.state == nullptr) return;
+    for (int row = 0; row < V::kSize; row += 8) __builtin_prefetch(call_.targets + first + row);
+    for (int plane = 0; plane < (Soft ? 4 : 3); ++plane) {
+      const Real* state = static_cast<const Real*>(call_.state) + plane * rows_ + first;
+      for (int row = 0; row < V::kSize; row += 64 / sizeof(Real))
+        __builtin_prefetch(state + row, 0, 2);
     }
   }
 
@@ -91,25 +105,13 @@ class RowGroups {
         choose(group.pivot < all(0), V{}, share_of(pivot_given, weights(group), settings_));
     if (call_.stage == Stage::kSums) return write_sums(group, sums);
 
-    const FinishedRow<V> row = finish_row<Soft>(sums, call_.probabilities != nullptr, settings_);
-    const auto counted = [&](V values) RJM_LAMBDA {
-      return choose(group.pivot == all(kIgnored), V{}, values);
-    };
-    state.shift = counted(row.state.shift);
-    state.coefficient = counted(row.state.coefficient);
-    state.pivot_gradient = counted(row.state.pivot_gradient);
-    if constexpr (Soft) state.power_scale = counted(row.state.power_scale);
-    const V loss = counted(row.loss), nll = counted(row.nll);
-    if (call_.reduce) {
-      loss_.add(add_parts(loss));
-    } else {
-      write(call_.loss, 0, group, loss);
+    if (!Soft && plain_) {
+      record(group, finish_plain_row(sums, settings_), state);
+      if (call_.nll == nullptr) return;
     }
-    if (call_.nll != nullptr) write(call_.nll, 0, group, nll);
-    write(call_.state, kShift, group, state.shift);
-    write(call_.state, kCoefficient, group, state.coefficient);
-    write(call_.state, kPivotGradient, group, state.pivot_gradient);
-    if constexpr (Soft) write(call_.state, kPowerScale, group, state.power_scale);
+    const FinishedRow<V> row = finish_row<Soft>(sums, call_.probabilities != nullptr, settings_);
+    if (call_.nll != nullptr) write(call_.nll, 0, group, counted(group, row.nll));
+    if (Soft || !plain_) record(group, row, state);
   }
 
   RJM_NOINLINE void restore(const Group& group, RowState<V>& state) const {
@@ -134,6 +136,27 @@ class RowGroups {
   }
 
  private:
+  static RJM_INLINE V counted(const Group& group, V values) {
+    return choose(group.pivot == all(kIgnored), V{}, values);
+  }
+
+  RJM_INLINE void record(const Group& group, const FinishedRow<V>& row, RowState<V>& state) {
+    if (call_.reduce) {
+      loss_.add(add_parts(counted(group, row.loss)));
+    } else {
+      write(call_.loss, 0, group, counted(group, row.loss));
+    }
+    write(call_.state, kShift, group, state.shift = counted(group, row.state.shift));
+    write(call_.state, kCoefficient, group,
+          state.coefficient = counted(group, row.state.coefficient));
+    write(call_.state, kPivotGradient, group,
+          state.pivot_gradient = counted(group, row.state.pivot_gradient));
+    if constexpr (Soft) {
+      write(call_.state, kPowerScale, group,
+            state.power_scale = counted(group, row.state.power_scale));
+    }
+  }
+
   RJM_INLINE V weights(const Group& group) const {
     const Real* weight = static_cast<const Real*>(call_.weight);
     if (weight == nullptr) return splat<V>(1);
@@ -167,6 +190,7 @@ class RowGroups {
   const Settings<Vec<Real>> settings_;
   const int64_t rows_;
   const Real inverse_divisor_, upstream_;
+  const bool plain_;
   WideSum<Real> loss_{};
 };
 

@@ -187,13 +187,16 @@ class RowTiles {
       pivot_given_[g] = splat<V>(1);
       if (long_rows) wide_[g] = Totals<Wide>{};
       if (kPlain && lifts_pivots_) {
-        Real levels[kBand];
+        Int pivots[kBand];
+        std::memcpy(pivots, &group_[g].pivot, sizeof pivots);
+        for (int lane = 0; lane < kBand; ++lane) {
+          pivot_offsets_[g * kBand + lane] = int32_t(pivots[lane]) * int32_t(shape_.pitch);
+        }
+        Real* levels = lifted_ + g * kBand;
         for_each_pivot(g, [&](int lane, Real& at) RJM_LAMBDA {
           levels[lane] = at;
           at = -Real(__builtin_huge_val());
         });
-        sums_[g].pivot_level =
-            choose(group_[g].pivot < Mask{}, sums_[g].pivot_level, band_at(levels));
       }
     }
     const int64_t next = lesser(block_.first_row + block_.rows, end_ - 1);
@@ -204,11 +207,12 @@ class RowTiles {
             : Lookahead(call_, call_.grad, call_.grad_strides, block_.first_row, kBand);
     for_each_block(true, [&](Int first, int classes) RJM_LAMBDA {
       for (int g = 0; g < count_; ++g) {
+        groups_.look_ahead(next + g * kBand);
         for (int c = 0; c < classes; c += kBlock) {
           if (kPlain && lifts_pivots_) {
-            add_block<kPlain>(g, first, c, lesser(classes, c + kBlock), logits, grad);
+            add_lifted(g, c, lesser(classes, c + kBlock), logits, grad);
           } else {
-            add_block<false>(g, first, c, lesser(classes, c + kBlock), logits, grad);
+            add_block(g, first, c, lesser(classes, c + kBlock), logits, grad);
           }
           if (!long_rows) continue;
           for_each_total<Soft>(wide_[g], sums_[g].totals,
@@ -220,12 +224,15 @@ class RowTiles {
       if (long_rows) {
         for_each_total<Soft>(sums_[g].totals, wide_[g], [](V& sum, Wide& x) { sum = x.narrow(); });
       }
+      if (kPlain && lifts_pivots_) {
+        const V levels = band_at(lifted_ + g * kBand);
+        sums_[g].pivot_level = choose(group_[g].pivot < Mask{}, minus_infinity<V>(), levels);
+      }
       groups_.finish(group_[g], sums_[g], pivot_given_[g], state_[g]);
     }
   }
 
   // Sets a group's totals to those of the tile's classes [begin, end).
-  template <bool Lifted>
   RJM_NOINLINE void add_block(int g, Int first, int begin, int end, const Lookahead next_logits,
                               const Lookahead grad) {
     const Settings<Vec<Real>>& s = groups_.settings();
@@ -240,7 +247,7 @@ class RowTiles {
       grad.template fetch<sizeof(V)>(g * kBand, c);
       const V level = level_of<Capped>(band_at(at), s).value, below = shift - level;
       const Mask is_pivot = pivot == Groups::all(first + c);
-      if constexpr (!Lifted) pivot_level = choose(is_pivot, level, pivot_level);
+      pivot_level = choose(is_pivot, level, pivot_level);
       if constexpr (Soft) {
         V given{};
         if (given_ != nullptr) {
@@ -251,13 +258,29 @@ class RowTiles {
         add_soft_class(totals, choose(is_pivot, -minus_infinity<V>(), below),
                        choose(is_pivot, V{}, share_of(given, weight_of(first + c), s)), s);
       } else {
-        const V exp = exp_of(below, s);
-        totals.others += Lifted ? exp : choose(is_pivot, V{}, exp);
-        if constexpr (Lifted) store_band(at, exp);
+        totals.others += choose(is_pivot, V{}, exp_of(below, s));
       }
     }
     for_each_total<Soft>(sums_[g].totals, totals, [](V& to, V& from) RJM_LAMBDA { to = from; });
-    if constexpr (!Lifted) sums_[g].pivot_level = pivot_level;
+    sums_[g].pivot_level = pivot_level;
+  }
+
+  // The same where the pivots are lifted. It leaves the exponentials in the tile.
+  RJM_INLINE void add_lifted(int g, int begin, int end, const Lookahead& next_logits,
+                             const Lookahead& grad) {
+    const Vec<Real> unit_log2 = groups_.settings().unit_log2;
+    const int64_t pitch = shape_.pitch;
+    const V shift = shift_of(sums_[g].top);
+    V others{};
+    Real* at = logits_ + begin * pitch + g * kBand;
+    for (int c = begin; c < end; ++c, at += pitch) {
+      next_logits.template fetch<sizeof(V)>(g * kBand, c);
+      grad.template fetch<sizeof(V)>(g * kBand, c);
+      const V exp = Math<V>::exp2((band_at(at) - shift) * unit_log2);
+      others += exp;
+      store_band(at, exp);
+    }
+    sums_[g].totals.others = others;
   }
 
   RJM_NOINLINE void write_gradient() {
@@ -302,15 +325,10 @@ class RowTiles {
   // Visits each row's pivot in the tile. Rows with none get a place in the padding.
   template <class Visit>
   RJM_INLINE void for_each_pivot(int g, Visit visit) {
-    int32_t offsets[kBand];
-    const auto pitch = static_cast<int32_t>(shape_.pitch);
-    Int pivots[kBand];
-    std::memcpy(pivots, &group_[g].pivot, sizeof pivots);
-    for (int lane = 0; lane < kBand; ++lane)
-      offsets[lane] = static_cast<int32_t>(pivots[lane]) * pitch + lane;
     Real* column = logits_ + g * kBand;
-#pragma GCC unroll 8
-    for (int lane = 0; lane < kBand; ++lane) visit(lane, column[offsets[lane]]);
+    const int32_t* offsets = pivot_offsets_ + g * kBand;
+#pragma GCC unroll 64
+    for (int lane = 0; lane < kBand; ++lane) visit(lane, column[int64_t{offsets[lane]} + lane]);
   }
 
   const Call call_;
@@ -330,6 +348,8 @@ class RowTiles {
   typename Groups::Group group_[kMostGroups];
   RowSums<V> sums_[kMostGroups];
   V pivot_given_[kMostGroups];
+  int32_t pivot_offsets_[TileShape::kMostRows];
+  Real lifted_[TileShape::kMostRows];
   Totals<Wide> wide_[kMostGroups];
   RowState<V> state_[kMostGroups] = {};
 };

@@ -76,7 +76,6 @@ RJM_INLINE To bit_cast(From value) {
   return load_bytes<To>(&value);
 }
 
-#define RJM_LAMBDA __attribute__((always_inline))
 #define RJM_NOINLINE __attribute__((noinline))
 
 template <class T>
@@ -125,6 +124,23 @@ RJM_INLINE V fold(V values, Combine combine) {
   }
 }
 
+template <int... Lane>
+RJM_INLINE Ints<float> low_words(const int64_t* from, LaneList<Lane...>) {
+  constexpr int low = __BYTE_ORDER__ == __ORDER_BIG_ENDIAN__;
+  return shuffle<(2 * Lane + low)...>(load_bytes<Ints<float>>(from),
+                                      load_bytes<Ints<float>>(from + kLanes<double>));
+}
+
+// A vector's worth of integers that fit in 32 bits.
+template <class Real>
+RJM_INLINE Ints<Real> load_small_integers(const int64_t* from) {
+  if constexpr (sizeof(Real) == sizeof(int64_t)) {
+    return load_bytes<Ints<Real>>(from);
+  } else {
+    return low_words(from, AllLanes<kLanes<float>>{});
+  }
+}
+
 template <int Half>
 RJM_INLINE Doubles widen_half(Floats values) {
 #if defined(RJM_AVX512)
@@ -163,6 +179,26 @@ RJM_INLINE V fused(V a, V b, V c) {
 template <class V>
 RJM_INLINE V larger(V a, V b) {
   return a > b ? a : b;
+}
+#endif
+
+#if defined(RJM_AVX512)
+RJM_INLINE Floats square_root(Floats x) { return _mm512_maskz_sqrt_ps(0xffff, x); }
+RJM_INLINE Doubles square_root(Doubles x) { return _mm512_maskz_sqrt_pd(0xff, x); }
+#elif defined(RJM_AVX2)
+RJM_INLINE Floats square_root(Floats x) { return _mm256_sqrt_ps(x); }
+RJM_INLINE Doubles square_root(Doubles x) { return _mm256_sqrt_pd(x); }
+#elif defined(RJM_NEON)
+RJM_INLINE Floats square_root(Floats x) { return vsqrtq_f32(x); }
+RJM_INLINE Doubles square_root(Doubles x) { return vsqrtq_f64(x); }
+#else
+RJM_INLINE Floats square_root(Floats x) {
+  for (int lane = 0; lane < kLanes<float>; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
+  return x;
+}
+RJM_INLINE Doubles square_root(Doubles x) {
+  for (int lane = 0; lane < kLanes<double>; ++lane) x[lane] = __builtin_sqrt(x[lane]);
+  return x;
 }
 #endif
 

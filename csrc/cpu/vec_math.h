@@ -55,6 +55,10 @@ struct Math<Band<Part, N>> {
   static RJM_INLINE V fma(V a, V b, V c) { return fused(a, b, c); }
   static RJM_INLINE V abs(V x) { return value_of(bits_of(x) & ~sign_bit()); }
 
+  static RJM_INLINE V sqrt(V x) {
+    return x.each_part([](Part part) RJM_LAMBDA { return square_root(part); });
+  }
+
   static RJM_INLINE V copysign(V magnitude, V sign) {
     return value_of(bits_of(abs(magnitude)) | (bits_of(sign) & sign_bit()));
   }

@@ -148,7 +148,7 @@ head_op.register_autograd(_differentiate, setup_context=_save)
 
 def traced_loss(head: Head, backend: str, with_stats: bool) -> Outputs:
     wanted = list(_wanted_in_forward(head))
-    return tuple(head_op(*_flatten(head), None, with_stats, wanted, backend)[:3])  # type: ignore[return-value]
+    return tuple(head_op(*_flatten(head), None, with_stats, wanted, backend)[:3])
 
 
 def eager_loss(head: Head, engine: Engine, with_stats: bool) -> Outputs:

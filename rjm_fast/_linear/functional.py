@@ -66,7 +66,7 @@ def linear_rjm_loss(
         >>> round(loss.item(), 4)
         0.99
     """
-    options = {
+    options: dict[str, Any] = {
         "max_scratch_bytes": max_scratch_bytes,
         "skip_ignored": skip_ignored,
         "weight": weight,

@@ -26,7 +26,7 @@ def _served(label, compiler, flags, variant, emulator=()):
 def _sanitized(label, variant, *flags):
     always_stream = "-DRJM_STREAM_FROM_BYTES=0"
     return _served(
-        label, toolchain.find_compiler(), [*remote.SANITIZE, always_stream, *flags], variant
+        label, toolchain.find_compiler(), [*remote.SANITIZE, "-O0", always_stream, *flags], variant
     )
 
 
@@ -45,7 +45,7 @@ def _emulated_neon():
     if not (shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64")):
         remote.missing("needs the packages g++-aarch64-linux-gnu and qemu-user")
     return _served(
-        "cpu-neon", ["aarch64-linux-gnu-g++"], ["-O3", "-static"], "neon", ["qemu-aarch64"]
+        "cpu-neon", ["aarch64-linux-gnu-g++"], ["-O2", "-static"], "neon", ["qemu-aarch64"]
     )
 
 
