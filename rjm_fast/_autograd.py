@@ -175,7 +175,8 @@ def loss_and_grad(
             outputs = by_formula(problem._replace(logits=values), with_stats)
             return outputs[0].sum() * scale, outputs if with_stats else outputs[:1] * 3
 
-        grad, outputs = torch.func.grad(scaled_loss, has_aux=True)(logits)
+        with torch.inference_mode(False):  # in which some versions of torch give zeros
+            grad, outputs = torch.func.grad(scaled_loss, has_aux=True)(logits)
         return outputs, grad
     if tracing:
         arguments = _ops.flatten(problem)

@@ -37,6 +37,10 @@ def _info(_: argparse.Namespace) -> int:
     print()
     for device in _devices():
         print(f"'auto' on {device} means {_backends.pick('auto', device).name!r}")
+        for name in _backends.PREFERRED[device.type]:
+            backend = _backends.load(name)
+            if isinstance(backend, Backend) and (refusal := backend.refusal(device)):
+                print(f"  {name!r} cannot run there: {refusal}")
     return 0
 
 
@@ -51,6 +55,8 @@ def _check(_: argparse.Namespace) -> int:
             if refusal := backend.refusal(device):
                 print(f"{name} on {device}: not checked: {refusal}")
                 continue
+            if name == "triton":
+                print(f"{name} on {device}: compiling its kernels may take minutes", flush=True)
             findings = list(_self_check.findings(name, device))
             failed = [finding for finding in findings if not finding.passed]
             matches = len(findings) - len(failed)

@@ -93,7 +93,24 @@ def has_saving_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
+def _saved_through_hooks(node: Any) -> bool:
+    slots = (getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_"))
+    saved = (each for slot in slots for each in (slot if isinstance(slot, tuple) else (slot,)))
+    return any(getattr(each, "unpack_hook", None) is not None for each in saved)
+
+
 def may_overwrite(logits: Tensor) -> bool:
-    """Whether autograd's version check would catch every later use of overwritten logits."""
+    """Whether autograd's version check would catch a later use of overwritten logits."""
     base = logits if logits._base is None else logits._base
-    return not (logits.is_leaf or base.is_leaf or overlaps_itself(logits) or has_saving_hooks())
+    return not (
+        logits.is_leaf
+        or base.is_leaf
+        or overlaps_itself(logits)
+        or has_saving_hooks()
+        or _saved_through_hooks(base.grad_fn)
+    )
+
+
+def arrived(tensor: Tensor) -> Tensor:
+    """Unwrap the result of a collective: an operation that is no view waits for it."""
+    return tensor.clone() if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor

@@ -132,7 +132,8 @@ def _across_ranks(
         _checks.check_no_group(group, class_range)
         # Never in place: a DTensor's version counter does not see its local tensor change.
         return dtensor.loss_of_logits(_loss_of_slice, input, target, options)
-    return _loss_of_slice(input, target, _locate(input, group, class_range), inplace, **options)
+    part = _locate(input, group, class_range)
+    return _loss_of_slice(_context.arrived(input), target, part, inplace, **options)
 
 
 def _locate(input: Tensor, group: Any, class_range: Any) -> sharded.Slice:
@@ -144,7 +145,7 @@ def _locate(input: Tensor, group: Any, class_range: Any) -> sharded.Slice:
 def _join(
     problem: Problem, part: sharded.Slice, backend: str
 ) -> tuple[Problem, sharded.ShardedBackend]:
-    if _autograd.needs_formula(problem, backend, _context.is_tracing()):
+    if _autograd.needs_formula(problem, backend, tracing=False):
         raise _autograd.no_formula_across_ranks()
     options, kernel, _ = sharded.join(problem, part, _backends.pick(backend, problem.logits.device))
     return problem._replace(options=options), kernel

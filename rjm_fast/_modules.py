@@ -6,6 +6,7 @@ import copy
 import inspect
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.loss import _WeightedLoss
@@ -34,16 +35,18 @@ class _LossModule(_WeightedLoss):
 
     def _keep(self, **options: Any) -> None:
         for name, value in options.items():
-            setattr(self, name, value)
+            # torch.compile would take a NumPy number for an array.
+            setattr(self, name, value.item() if isinstance(value, np.generic) else value)
         _backends.check_name(self.backend)
-        ignore_index = -100 if self.ignore_index is None else self.ignore_index
-        others = (getattr(self, name) for name in _checks.OPTION_NAMES[1:])
-        _checks.check_options(ignore_index, *others)
+        numbers = {name: getattr(self, name) for name in _checks.OPTION_NAMES}
+        if self.ignore_index is None and isinstance(self, LinearRJMLoss):
+            numbers["ignore_index"] = -100
+        _checks.check_options(**numbers)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _LossModule:
         memo[id(self.process_group)] = self.process_group  # a handle, which copies share
         clone = memo[id(self)] = object.__new__(type(self))
-        clone.__setstate__(copy.deepcopy(self.__dict__, memo))
+        clone.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         return clone
 
     def extra_repr(self) -> str:
@@ -207,11 +210,10 @@ class LinearRJMLoss(_LossModule):
         self, input: Tensor, target: Tensor, *, normalizer: float | Tensor | None = None
     ) -> Any:
         """Return the loss, or ``(loss, stats)``. A ``normalizer`` here overrides the module's."""
-        if not module_access.is_plain_linear(self.linear):
-            kind = type(self.linear)
+        if other := module_access.skipped_work(self.linear):
             raise TypeError(
-                f"linear must be a plain nn.Linear, got {kind.__module__}.{kind.__name__}, whose "
-                "own work (an adapter's, say) would be skipped; use rjm_loss on its logits"
+                f"linear must be a plain nn.Linear, got {other}, whose own work (an adapter's, "
+                "say) would be skipped; use rjm_loss on its logits"
             )
         options = {name: getattr(self, name) for name in _LINEAR_OPTIONS}
         if normalizer is not None:

@@ -123,8 +123,18 @@ def traceable_gradient(
 def formula_gradient(problem: Problem, upstream: Tensor) -> Tensor:
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
-        loss, _ = _formula.evaluate(problem)
-    return torch.autograd.grad(loss, problem.logits, upstream, create_graph=create_graph)[0]
+        # A view of its own, or this inner pass would run the hooks on the caller's logits.
+        logits = problem.logits.view_as(problem.logits)
+        loss, _ = _formula.evaluate(problem._replace(logits=logits))
+    return torch.autograd.grad(loss, logits, upstream, create_graph=create_graph)[0]
+
+
+def refuse_target_gradients(needed: tuple[bool, ...]) -> None:
+    if any(needed):
+        raise RuntimeError(
+            "this program was traced with a target and weight that needed no gradient; trace it "
+            "again with requires_grad set on them"
+        )
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -135,6 +145,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 
 def _differentiate(ctx: Any, upstream: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+    refuse_target_gradients(ctx.needs_input_grad[1:3])
     *tensors, state, prediction = ctx.saved_tensors
     problem = unflatten((*tensors, *ctx.numbers))
     grad = traceable_gradient(problem, state, prediction, upstream, ctx.backend)

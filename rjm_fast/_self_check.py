@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -66,11 +66,13 @@ def _compare(case: str, actual: Tensor, exact: Tensor) -> Finding:
     return Finding(case, error_of(actual), bound or 2 * error_of(exact.to(actual.dtype)))
 
 
-def findings(backend: str, device: torch.device) -> Iterator[Finding]:
+def findings(
+    backend: str, device: torch.device, dtypes: Sequence[torch.dtype] = FLOAT_DTYPES
+) -> Iterator[Finding]:
     """Yield the relative error of the loss and of the gradient, for each of a set of cases."""
     generator = torch.Generator().manual_seed(0)
     forms = ("default", "every option", "probabilities")
-    for shape, dtype, form in itertools.product(_SHAPES, FLOAT_DTYPES, forms):
+    for shape, dtype, form in itertools.product(_SHAPES, dtypes, forms):
         classes = shape[1]
         logits = (2 * torch.randn(shape, generator=generator)).to(dtype)
         options: dict[str, Any] = _EVERY_OPTION if form == "every option" else {}

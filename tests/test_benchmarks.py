@@ -10,7 +10,7 @@ import torch
 
 import rjm_fast
 from benchmarks.gpu_check import __main__ as gpu_check
-from benchmarks.gpu_check import peers, sweep
+from benchmarks.gpu_check import sweep, warm_up
 from benchmarks.gpu_check.steps import Stage, Step, run_stages
 from benchmarks.kernels import contenders, report, tables
 from benchmarks.kernels.cases import SUITES, Case
@@ -18,7 +18,7 @@ from benchmarks.kernels.measure import measure
 from rjm_fast._backends.cpu import CpuBackend
 
 from .reference import assert_close, expect
-from .samples import make_case
+from .samples import DTYPES, make_case
 
 ROOT = Path(__file__).resolve().parent.parent
 CPU = torch.device("cpu")
@@ -98,14 +98,26 @@ class TestGpuCheck:
 
     def test_a_failed_step_fails_the_command(self, tmp_path, monkeypatch):
         monkeypatch.chdir(tmp_path)
-        monkeypatch.setattr(gpu_check, "stages", lambda *_: [Stage(600, [Step("bad", ["false"])])])
-        assert gpu_check.main(["--device", "cpu", "--out", "out"]) == 1
+        monkeypatch.setattr(gpu_check, "stages", lambda *_: [Stage(600, steps)])
+        for optional in (False, True):
+            steps = [Step("bad", ["false"], optional=optional)]
+            assert gpu_check.main(["--device", "cpu", "--out", "out"]) == (not optional)
 
     def test_peers_are_run_once_to_compile(self, monkeypatch):
         ran = []
         monkeypatch.setattr(torch, "compile", lambda f, **_: lambda *a: ran.append(f) or f(*a))
-        peers.main(0, 2, CPU, ("quick",))
+        for job in warm_up.peer_jobs(SUITES["quick"][::2], CPU):
+            job()
         assert len(ran) == 3  # two for the logits, one for the head
+
+    def test_tritons_warm_up_covers_each_later_step(self, monkeypatch):
+        ran = []
+        monkeypatch.setattr(warm_up.workload, "visit", lambda *_: ran.append("workload"))
+        monkeypatch.setattr(warm_up._self_check, "findings", lambda *a: ran.extend(a[2]) or [])
+        monkeypatch.setattr(sweep, "candidates", lambda _: {"stand-in": CpuBackend()})
+        for job in warm_up.triton_jobs(SUITES["quick"], CPU):
+            job()
+        assert set(ran) == {"workload", *DTYPES}
 
     def test_the_sweep_refuses_settings_that_change_the_result(self):
         class Lazy(CpuBackend):

@@ -7,7 +7,7 @@ import rjm_fast
 from rjm_fast import _backends
 
 from .huge import HUGE_SHAPES, check_the_last_rows
-from .linear.cases import make_head, unfused
+from .linear.cases import assert_as_good_as_unfused, make_head, unfused
 from .reference import assert_close, expect
 from .samples import MAIN_SHAPES, OPTIONS, make_case
 from .subjects import SUBJECTS
@@ -150,3 +150,12 @@ def test_more_than_2_to_the_31_elements(backend, shape):
         pytest.skip("needs 12 GiB of free GPU memory")
     check_the_last_rows(backend.step, shape, "cuda")
     torch.cuda.empty_cache()
+
+
+@on_each_gpu_backend
+def test_the_heads_weight_gradient_accumulates_in_float32(backend):
+    case = make_head((1024,), 16, 64, torch.bfloat16, device="cuda")
+    options = {"max_scratch_bytes": 1, "backend": backend.name}  # a row at a time
+    loss = rjm_fast.linear_rjm_loss(*case[:2], case.target, linear_bias=case.bias, **options)
+    grads = torch.autograd.grad(loss * 257, case.inputs)  # 257 is no bfloat16 number
+    assert_as_good_as_unfused(grads, case, 257.0, torch.bfloat16)

@@ -17,7 +17,8 @@ from .steps import Stage, Step, run_stages
 
 ROOT = Path(__file__).resolve().parents[2]
 SANITIZER_TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
-_COMPILING_PROCESSES = 4
+_WARM_UP_PROCESSES = {"peers": 3, "triton": 7}
+_GPU_TESTS = ["tests/test_gpu.py", "tests/conformance", "tests/linear", "tests/triton_backend"]
 
 
 def _module(name: str, *arguments: object) -> list[str]:
@@ -52,11 +53,11 @@ def _sanitizers(device: str) -> list[Step]:
 def stages(device: str, capability: str | None, out: Path) -> list[Stage]:
     """Plan the run. On the CPU it is a rehearsal, with tiny cases."""
     rehearsal = device == "cpu"
-    tests = _module("pytest", "-q", "-p", "no:cacheprovider", "--tb=short")
+    tests = _module("pytest", "-v", "-p", "no:cacheprovider", "--tb=short")
     if rehearsal:
         tests += ["tests/conformance/test_values.py", "-k", "test_options and cpu-best"]
     else:
-        tests += ["-m", "gpu", "tests"]
+        tests += ["-m", "gpu", *_GPU_TESTS]
         if importlib.util.find_spec("xdist"):
             tests += ["-n", str(min(os.cpu_count() or 1, 14)), "--dist", "worksteal"]
 
@@ -64,21 +65,26 @@ def stages(device: str, capability: str | None, out: Path) -> list[Stage]:
         arguments = ["--device", device, "--suite", suite, "--out", out, "--rounds", 5, *more]
         return _module("benchmarks.kernels.report", *arguments)
 
-    # The peers compile while nvcc works, and the benchmark finds them in Inductor's cache.
-    peers = [
-        Step(f"compile-peers-{n}", _module("benchmarks.gpu_check.peers", n, _COMPILING_PROCESSES))
-        for n in range(0 if rehearsal else _COMPILING_PROCESSES)
+    # Other kernels compile while nvcc works, and later steps find them in the disk caches.
+    warm_ups = [
+        Step(
+            f"warm-{kind}-{n}",
+            _module("benchmarks.gpu_check.warm_up", kind, n, count),
+            optional=True,
+        )
+        for kind, count in ({} if rehearsal else _WARM_UP_PROCESSES).items()
+        for n in range(count)
     ]
     check = Step("check", _module("rjm_fast", "check"))
     sweep = _module("benchmarks.gpu_check.sweep", "--device", device, "--out", out)
     benchmark = report("quick", "--no-compile") if rehearsal else report("gpu")
     return [
-        Stage(70, [_build(capability), *peers]),
-        Stage(150, [Step("tests", tests), check]),
-        Stage(60, _sanitizers(device)),
-        Stage(85, [Step("benchmark", benchmark)]),
-        Stage(65, [Step("sweep", sweep)]),
-        Stage(40, [Step("head", report("gpu-head"), skip_because="rehearsal" * rehearsal)]),
+        Stage(130, [_build(capability), *warm_ups]),
+        Stage(160, [Step("tests", tests), check]),
+        Stage(55, _sanitizers(device)),
+        Stage(70, [Step("benchmark", benchmark)]),
+        Stage(25, [Step("sweep", sweep)]),
+        Stage(30, [Step("head", report("gpu-head"), skip_because="rehearsal" * rehearsal)]),
     ]
 
 

@@ -13,6 +13,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+_GRACE_SECONDS = 5
+
 
 @dataclass(frozen=True)
 class Step:
@@ -20,6 +22,7 @@ class Step:
     command: Sequence[str]
     environment: Mapping[str, str] = field(default_factory=dict)
     skip_because: str = ""
+    optional: bool = False  # it only saves later steps time
 
 
 class Stage(NamedTuple):
@@ -31,7 +34,7 @@ class Stage(NamedTuple):
 
 class Outcome(NamedTuple):
     name: str
-    status: str  # passed, failed, timed out or skipped
+    status: str  # passed, failed, timed out, skipped or, if optional, unfinished
     seconds: float
     detail: str
 
@@ -52,11 +55,16 @@ def _run_step(step: Step, limit: float, logs: Path) -> Outcome:
             status = "failed" if process.wait(max(limit, 0)) else "passed"
         except subprocess.TimeoutExpired:
             status = "timed out"
+            process.send_signal(signal.SIGINT)  # pytest then names what has failed so far
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(_GRACE_SECONDS)
         finally:
             # Its children too, or they would disturb the timings that follow.
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+    if step.optional and status != "passed":
+        status = "unfinished"
     last_line = log.read_text(errors="replace").strip().rpartition("\n")[2]
     return Outcome(step.name, status, round(time.monotonic() - start, 1), last_line[:200])
 
@@ -71,6 +79,6 @@ def run_stages(stages: Sequence[Stage], logs: Path) -> list[Outcome]:
         with ThreadPoolExecutor(len(steps)) as pool:
             for future in [pool.submit(_run_step, step, limit, logs) for step in steps]:
                 name, status, taken, detail = outcome = future.result()
-                print(f"{name:<22}{status:<10}{taken:>6.0f} s  {detail}", flush=True)
+                print(f"{name:<22}{status:<11}{taken:>6.0f} s  {detail}", flush=True)
                 outcomes.append(outcome)
     return outcomes

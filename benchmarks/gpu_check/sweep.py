@@ -32,6 +32,10 @@ def candidates(name: str) -> dict[str, Backend]:
     return {each: CpuBackend(each) for each in CpuBackend().instruction_sets}
 
 
+def distinct(cases: list[Case]) -> list[Case]:
+    return list(dict.fromkeys(Case(case.shape, case.dtype) for case in cases))
+
+
 def sweep(case: Case, device: torch.device, backends: dict[str, Backend]) -> dict[str, float]:
     """Return each candidate's share of a copy's speed. One that disagrees with the first raises."""
     logits = torch.randn(case.shape, dtype=case.torch_dtype, device=device)
@@ -62,7 +66,7 @@ def main() -> None:
     arguments = parser.parse_args()
     device = arguments.device
     suite = SUITES["quick" if device.type == "cpu" else "gpu"]
-    cases = dict.fromkeys(Case(case.shape, case.dtype) for case in suite)
+    cases = distinct(suite)
 
     shares: dict[str, dict[str, dict[str, float]]] = {}
     report = {"format": 1, "machine": _measure.stamp(device), "share_of_copy": shares}

@@ -8,6 +8,7 @@ import itertools
 import torch
 
 import rjm_fast
+from rjm_fast._backends import PREFERRED
 from rjm_fast._cli import usable_device
 
 # Few classes, rows that fit on chip, odd rows, very wide rows, and planes of few and many classes.
@@ -31,22 +32,24 @@ def visit(backend: str, device: torch.device) -> None:
         (grad,) = torch.autograd.grad((loss * 3).sum(), leaf)
         if not (loss.isfinite().all() and grad.isfinite().all() and grad.any()):
             raise SystemExit(f"{backend} is wrong at {shape}, {dtype}")
-        if device.type == "cuda" and not soft:
-            target.view(-1)[0] = 2**32 + 1  # must not be followed
-            rjm_fast.rjm_loss_and_grad(
-                leaf, target, weight=leaf.new_ones(shape[1]), backend=backend
-            )
+        if not soft:
+            if device.type == "cuda":
+                target.view(-1)[0] = 2**32 + 1  # must not be followed
+            logits, weight = leaf.detach(), leaf.new_ones(shape[1])
+            rjm_fast.rjm_loss_and_grad(logits, target, out=logits, weight=weight, backend=backend)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", type=usable_device, default="cuda")
     device = parser.parse_args().device
-    # By name, so that a backend that is off fails the run and does not go unchecked.
-    backends = ["cpu"] if device.type == "cpu" else ["cuda", "triton"]
-    for backend in backends:
+    backends = PREFERRED[device.type]
+    available = [name for name in backends if name in rjm_fast.available_backends()]
+    for backend in available:
         visit(backend, device)
-    print(f"ran {', '.join(backends)}")
+        print(f"ran {backend}")
+    if len(available) < len(backends):
+        raise SystemExit(f"only {available} of {backends} could be checked: see rjm-fast info")
 
 
 if __name__ == "__main__":

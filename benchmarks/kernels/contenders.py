@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import rjm_fast
+from rjm_fast._backends import PREFERRED
 from rjm_fast._measure import Trial
 
 from .cases import Case
@@ -34,7 +35,7 @@ def rjm_formula(logits: Tensor, target: Tensor, label_smoothing: float = 0.0) ->
 
 def kernel_backends(device: torch.device) -> list[str]:
     """Return the kernels for this device, or the fallback if it has none."""
-    suited = {"cpu": ("cpu",), "cuda": ("triton", "cuda")}.get(device.type, ())
+    suited = PREFERRED.get(device.type, ())
     return [name for name in rjm_fast.available_backends() if name in suited] or ["torch"]
 
 

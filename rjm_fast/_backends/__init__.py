@@ -25,7 +25,7 @@ LOADERS: dict[str, Callable[[], Backend]] = {
     "cuda": _lazy(".cuda", "CudaBackend"),
     "torch": FallbackBackend,
 }
-_PREFERRED = {"cpu": ("cpu",), "cuda": ("triton", "cuda")}
+PREFERRED = {"cpu": ("cpu",), "cuda": ("triton", "cuda")}
 
 _loaded: dict[str, Backend | str] = {}
 _picked: dict[tuple[str, torch.device], Backend] = {}
@@ -87,7 +87,7 @@ def _pick_named(name: str, device: torch.device) -> Backend:
 
 def _pick_best(device: torch.device) -> Backend:
     reasons = []
-    for name in _PREFERRED.get(device.type, ()):
+    for name in PREFERRED.get(device.type, ()):
         backend = _try(name, device)
         if isinstance(backend, Backend):
             return backend

@@ -59,11 +59,10 @@ class CpuBackend(Backend):
     def refusal(self, device: torch.device) -> str | None:
         return None if device.type == "cpu" else "it takes CPU tensors"
 
-    def new_gradient(self, logits: Tensor) -> Tensor:
-        grad = torch.empty_like(logits)
-        if grad.nbytes >= _FRESH_PAGES_BYTES:
-            self._kernels.advise_huge_pages(grad.data_ptr(), grad.nbytes)
-        return grad
+    def prepare(self, fresh: Tensor) -> Tensor:
+        if fresh.nbytes >= _FRESH_PAGES_BYTES:
+            self._kernels.advise_huge_pages(fresh.data_ptr(), fresh.nbytes)
+        return fresh
 
     def backward(
         self,

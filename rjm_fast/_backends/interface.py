@@ -139,8 +139,12 @@ class Backend(abc.ABC):
         """Return why tensors on `device` cannot be taken, or None if they can."""
         return None
 
+    def prepare(self, fresh: Tensor) -> Tensor:
+        """Ready a new, dense tensor for its first write, and return it."""
+        return fresh
+
     def new_gradient(self, logits: Tensor) -> Tensor:
-        return torch.empty_like(logits)
+        return self.prepare(torch.empty_like(logits))
 
     def forward(self, problem: Problem, with_stats: bool = False) -> Result:
         """Return the loss, and the row statistics from which `backward` works."""

@@ -21,7 +21,8 @@ _NONE_WANTED = (False, False, False)
 
 def _wanted_in_forward(head: Head) -> tuple[bool, ...]:
     # Float16 gradients underflow without the GradScaler's upstream value.
-    if not (torch.is_grad_enabled() and head.options.reduce and head.dtype is not torch.float16):
+    half = head.dtype is torch.float16 or head.hidden.dtype is torch.float16
+    if half or not (torch.is_grad_enabled() and head.options.reduce):
         return _NONE_WANTED
     return tuple(tensor is not None and tensor.requires_grad for tensor in head[:3])
 
@@ -33,6 +34,11 @@ def _refuse_higher_order(upstream: Tensor) -> None:
             "linear_rjm_loss has no second derivative and no batched backward (create_graph, "
             "is_grads_batched); use rjm_loss(F.linear(input, linear_weight), target) for those"
         )
+
+
+def _unrounded(upstream: Tensor) -> Tensor:
+    """A GPU would round a 0-d factor to the 16 bits of what it multiplies."""
+    return upstream if upstream.is_cpu else upstream.reshape(1)
 
 
 def _like_inputs(gradients: Gradients, head: Head) -> tuple[Tensor | None, ...]:
@@ -69,7 +75,7 @@ class _HeadLoss(torch.autograd.Function):
             if not (upstream.is_cpu and not _context.is_tracing() and upstream.item() == 1):
                 for gradient in gradients:
                     if gradient is not None:
-                        gradient.mul_(upstream)
+                        gradient.mul_(_unrounded(upstream))
         else:
             problem = head.whole_problem().packed()
             head = head._replace(target=problem.target, weight=problem.weight)
@@ -130,10 +136,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 def _differentiate(ctx: Any, upstream: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
     _refuse_higher_order(upstream)
     saved, needs = ctx.saved_tensors, ctx.needs_input_grad
+    _ops.refuse_target_gradients(needs[3:5])
     arguments, wanted = (*saved[:-3], *ctx.numbers), [needs[2], needs[0], needs[1]]
     if all(guessed or not want for guessed, want in zip(ctx.guessed, wanted, strict=True)):
         values = [
-            guess * upstream if want else None
+            guess * _unrounded(upstream) if want else None
             for guess, want in zip(saved[-3:], wanted, strict=True)
         ]
     else:

@@ -112,7 +112,7 @@ class _Pass:
         self.head, self.backend, self.result = head, engine.backend, result
         self.matrix = head.matrix.to(head.dtype)
         self.bias = None if head.bias is None else head.bias.to(head.dtype)
-        self.losses: list[Tensor] = []
+        self.loss = result.loss.new_zeros((), dtype=torch.float64 if head.hidden.is_cpu else None)
         self.matrix_gradient_started = False
 
         gradients, real = result.gradients, real_dtype(head.dtype)
@@ -122,7 +122,9 @@ class _Pass:
         widens = self.way is products.Way.WIDEN
         self.size = _even_size(rows, _chunk_rows(head, engine, widens))
         classes = head.matrix.shape[0]
-        self.logits = self.matrix.new_empty((self.size, _pitch(classes)))[:, :classes]
+        self.logits = engine.backend.prepare(self.matrix.new_empty(self.size, _pitch(classes)))[
+            :, :classes
+        ]
         self.wide = self.matrix.new_empty((self.size, classes), dtype=real) if widens else None
 
     def _problem(self, part: Tensor | slice) -> tuple[Tensor, Problem]:
@@ -147,7 +149,7 @@ class _Pass:
             chunk = self.backend.step(problem, problem.logits, upstream, with_stats)
             self._add_gradients(part, hidden, problem)
         if problem.options.reduce:
-            self.losses.append(chunk.loss)
+            self.loss += chunk.loss
         else:
             result.loss[part] = chunk.loss
         for whole, values in ((result.nll, chunk.nll), (result.prediction, chunk.prediction)):
@@ -157,7 +159,10 @@ class _Pass:
     def _add_gradients(self, part: Tensor | slice, hidden: Tensor, problem: Problem) -> None:
         grad, gradients = problem.logits, self.result.gradients
         if gradients.hidden is not None:
-            gradients.hidden[part] = (grad @ self.matrix).to(gradients.hidden.dtype)
+            if isinstance(part, slice) and gradients.hidden.dtype is grad.dtype:
+                torch.mm(grad, self.matrix, out=gradients.hidden[part])
+            else:
+                gradients.hidden[part] = (grad @ self.matrix).to(gradients.hidden.dtype)
         if self.wide is not None:
             grad = self.wide[: len(grad)].copy_(grad)
         if gradients.bias is not None:
@@ -198,16 +203,16 @@ def run_head(
     most_rows = max(rows if isinstance(rows, int) else len(rows) for rows in (counted, skipped))
 
     result = new_head_result(head, with_stats, wanted)
+    if result.gradients.matrix is not None:
+        engine.backend.prepare(result.gradients.matrix)
     with torch.no_grad(), _without_autocast(target.device):
         work = _Pass(head, engine, result, most_rows)
         for part in _parts(counted, work.size):
             work.visit(part, upstream if any(wanted) else None)
         for part in _parts(skipped, work.size):
             work.visit(part, None)
-        if work.losses:
-            result.loss.copy_(torch.stack(work.losses).sum())
-        elif options.reduce:
-            result.loss.div_(divisor)
+        if options.reduce:
+            result.loss.div_(divisor).add_(work.loss)  # NaN for a divisor of 0, even with no rows
         if result.gradients.matrix is not None and not work.matrix_gradient_started:
             result.gradients.matrix.zero_()
         if result.gradients.hidden is not None and engine.group is not None:

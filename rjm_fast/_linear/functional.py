@@ -83,7 +83,7 @@ def linear_rjm_loss(
         "backend": backend,
     }
     _check_shapes(input, linear_weight, linear_bias)
-    tensors = (input, linear_weight, linear_bias, target)
+    tensors = (_context.arrived(input), linear_weight, linear_bias, target)
     spread = _context.is_dtensor(input) or _context.is_dtensor(linear_weight)
     if spread or process_group is not None or class_range is not None:
         return _context.untraced(_across_ranks, tensors, process_group, class_range, options)
@@ -186,13 +186,13 @@ def _outputs(
     head: Head, part: sharded.Slice | None, backend: str, with_stats: bool
 ) -> _autograd.Outputs:
     problem = Problem(head.hidden, head.target, head.weight, head.options)
-    tracing = _context.is_tracing()
+    tracing = part is None and _context.is_tracing()  # slices always need real memory
     if _autograd.needs_formula(problem, backend, tracing, head.matrix, head.bias):
         if part is not None:
             raise _autograd.no_formula_across_ranks()
         logits = F.linear(head.hidden, head.matrix, head.bias)
         return _autograd.by_formula(problem._replace(logits=logits), with_stats)
-    if tracing and part is None:
+    if tracing:
         return autograd.traced_loss(head, backend, with_stats)
     kernel = _backends.pick(backend, head.hidden.device)
     if part is None:

@@ -21,11 +21,27 @@ def _gathers_own_parameters(module: nn.Module) -> bool:
     return fsdp is not None and isinstance(module, fsdp.FSDPModule)
 
 
+def _has_own_hooks(hooks: dict[int, Any]) -> bool:
+    """Whether there are hooks other than those with which torch shares a layer out."""
+    modules = (getattr(hook, "__module__", None) or "" for hook in hooks.values())
+    return any(not module.startswith("torch.distributed") for module in modules)
+
+
+def skipped_work(module: nn.Module) -> str | None:
+    """Return what `with_parameters` would leave out of this module's call, if anything."""
+    if not is_plain_linear(module):
+        return f"{type(module).__module__}.{type(module).__name__}"
+    if "forward" in module.__dict__:
+        return "one whose forward was replaced"
+    return "one with a forward hook" if _has_own_hooks(module._forward_hooks) else None
+
+
 def with_parameters(linear: Any, input: Tensor, compute: Compute) -> Any:
     """Return ``compute(input, weight, bias)``, in place of the layer's own forward."""
-    if not _gathers_own_parameters(linear):
+    if not (_gathers_own_parameters(linear) or _has_own_hooks(linear._forward_pre_hooks)):
         return compute(input, linear.weight, linear.bias)
-    # FSDP gathers in a hook before forward, and hangs its backward work on what forward returns.
+    # FSDP, pruning and weight norms make the weight in a hook before forward, and FSDP hangs its
+    # backward work on what forward returns.
     linear.forward = lambda hidden: compute(hidden, linear.weight, linear.bias)
     try:
         return linear(input)

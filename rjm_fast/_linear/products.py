@@ -30,7 +30,8 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, way: Way) -> None:
 
 @functools.cache
 def best_way(device: torch.device, dtype: torch.dtype) -> Way:
-    total, factor = torch.zeros(8, 8, device=device), torch.zeros(8, 8, device=device, dtype=dtype)
+    total = torch.zeros(8, 8, device=device, dtype=torch.float32)
+    factor = total.to(dtype)
     for way in (Way.ADDMM, Way.MM):
         try:
             add_product(total, factor, factor, way)

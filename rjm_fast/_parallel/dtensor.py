@@ -11,7 +11,8 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from .. import _checks
 from .._backends import row_math
-from .._backends.interface import real_dtype
+from .._backends.interface import check_target_range, real_dtype
+from .._context import arrived
 from .._stats import RJMStats
 from .sharded import Slice
 
@@ -62,7 +63,7 @@ class _Layout:
             tensor = DTensor.from_local(tensor, self.mesh, [Replicate()] * self.mesh.ndim)
         placed = tensor.redistribute(self.mesh, self.placements(class_dim, with_rows))
         local = placed.to_local(grad_placements=self.placements(class_dim, with_rows, Partial()))
-        return _ready(local)
+        return arrived(local)
 
     def slice(self) -> Slice | None:
         if self.class_axis is None:
@@ -82,16 +83,11 @@ class _Layout:
         whole = (
             self.rows(local, positions).sum().redistribute(self.mesh, self.placements(None, False))
         )
-        return _ready(whole.to_local())
-
-
-def _ready(local: Tensor) -> Tensor:
-    """Unwrap the result of a collective: an operation that is no view waits for it."""
-    return local if type(local) in (Tensor, torch.nn.Parameter) else local.clone()
+        return arrived(whole.to_local())
 
 
 def _whole(value: Any) -> Any:
-    return _ready(value.full_tensor()) if isinstance(value, DTensor) else value
+    return arrived(value.full_tensor()) if isinstance(value, DTensor) else value
 
 
 def _run(
@@ -108,13 +104,17 @@ def _run(
     _checks.check_tensor("target", target)
     shape = (*positions[:class_dim], layout.classes, *positions[class_dim:])
     _checks.check_target_form(target, shape, positions, options["ignore_index"])
+    rows_are_shared = any(dim is not None for dim in layout.row_dims)
+    if rows_are_shared and like.is_cpu and not target.is_floating_point():
+        # Otherwise only the ranks with that row would raise, and the rest would wait for them.
+        check_target_range(_whole(target).long(), layout.classes, options["ignore_index"])
     local_target = layout.local(target, class_dim if target.is_floating_point() else None, True)
     if weight is not None:
         weight = _checks.check_weight(weight, layout.classes, like)
         options["weight"] = layout.local(weight, 0, False)
 
     # Where rows are shared out too, they are added up here and not by the kernel.
-    add_up_here = reduction in ("mean", "sum") and any(d is not None for d in layout.row_dims)
+    add_up_here = reduction in ("mean", "sum") and rows_are_shared
     divisor = None
     if add_up_here:
         divisor = _checks.check_divisor(options["normalizer"], reduction)

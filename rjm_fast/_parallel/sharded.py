@@ -148,8 +148,8 @@ class ShardedBackend(Backend):
     def describe(self) -> str:
         return f"{self.local.describe()}, on each of {dist.get_world_size(self.group)} ranks"
 
-    def new_gradient(self, logits: Tensor) -> Tensor:
-        return self.local.new_gradient(logits)
+    def prepare(self, fresh: Tensor) -> Tensor:
+        return self.local.prepare(fresh)
 
     def run(self, launch: Launch) -> None:
         self.local.run(launch)  # the backward stage, which needs no other rank

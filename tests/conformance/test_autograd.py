@@ -47,6 +47,15 @@ def test_second_derivatives_with_masked_classes_and_ignored_nan(backend):
     assert not actual[:, 5].any()
 
 
+def test_hooks_on_the_logits_run_once_under_create_graph(backend, case):
+    leaf, target = case
+    for _ in range(2):  # the second call may be a replay of the first
+        logits = leaf * 1
+        logits.register_hook(lambda grad: -2 * grad)
+        (grad,) = torch.autograd.grad(backend.loss(logits, target), leaf, create_graph=True)
+        assert_close(grad, expect(leaf, target, -2).grad)
+
+
 def test_gradients_for_probability_targets_and_weights(backend):
     options = OPTIONS["everything_probabilities"]
     logits, target, options = make_case((3, 4, 2), torch.float64, options, backend.device)
@@ -252,3 +261,11 @@ class TestInplaceBackward:
         (grad,) = torch.autograd.grad(loss, logits, create_graph=kind == "create_graph")
         assert_same(logits.detach(), before)
         assert_close(grad, expect(before, target).grad)
+
+    def test_it_is_not_used_if_the_logits_maker_saved_them_through_hooks(self, backend, case):
+        leaf, target = case
+        with torch.autograd.graph.save_on_cpu():
+            logits = leaf.tanh()
+        expected = expect(logits, target).grad * (1 - leaf.detach().cpu().double().tanh() ** 2)
+        backend.loss(logits, target, inplace_backward=True).backward()
+        assert_close(leaf.grad, expected)

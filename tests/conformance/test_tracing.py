@@ -143,3 +143,10 @@ def test_tracers_of_real_tensors_record_the_loss(backend, traced, tracer):
         recorded = make_fx(loss, pre_dispatch=tracer == "pre_dispatch")(*example)
     logits, target, _ = make_case((7, 9), device=backend.device, seed=1)
     assert_close(recorded(logits, target), expect(logits, target).loss)
+
+
+def test_an_exported_program_does_not_drop_a_targets_gradient():
+    logits, target, _ = make_case((7, 9), options=OPTIONS["probabilities"])
+    program = torch.export.export(rjm_fast.RJMLoss(), (logits, target)).module()
+    with pytest.raises(RuntimeError, match="trace it again"):
+        program(logits, target.requires_grad_()).backward()

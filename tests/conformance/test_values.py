@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rjm_fast._backends import row_math
@@ -175,6 +175,8 @@ _drawn_options = st.fixed_dictionaries(
 )
 
 
+# On a GPU each draw compiles kernels of its own.
+@settings(max_examples=12 if torch.cuda.is_available() else 40)
 @given(
     rows=st.integers(1, 20),
     classes=st.integers(3, 40) | st.integers(41, 700),

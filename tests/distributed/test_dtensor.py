@@ -96,3 +96,26 @@ def _parallelized(_):
 
 def test_a_column_parallel_layer(ranks):
     ranks.run(_parallelized)
+
+
+def _bad_row(_):
+    for placements in ([Shard(0)], [Shard(0), Shard(1)]):
+        with pytest.raises(IndexError, match="target 99"):
+            rjm_loss(spread(torch.zeros(4, 6), placements), torch.tensor([0, 1, 2, 99]))
+
+
+def test_a_bad_target_in_one_ranks_rows_raises_on_all(ranks):
+    ranks.run(_bad_row)
+
+
+def _pending(_):
+    case, whole = make_head(), [Replicate()]
+    sharded = spread(case.hidden, [Shard(1)])
+    hidden = sharded.redistribute(placements=whole, async_op=True).to_local()
+    options = {"linear_bias": case.bias, "backend": "cpu"}
+    linear_rjm_loss(hidden, case.matrix, case.target, **options).backward()
+    assert_close(sharded.grad.full_tensor(), unfused(case)[1][0])
+
+
+def test_hidden_states_from_an_unfinished_collective_reach_the_kernel(ranks):
+    ranks.run(_pending)

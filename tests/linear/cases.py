@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from ..reference import loss_and_nll
+from ..reference import loss_and_nll, relative_error
 from ..samples import make_case
 
 
@@ -35,8 +35,9 @@ def make_head(
 
 def unfused(case, upstream=1.0, dtype=torch.float64):
     """Return the loss, the gradients, the nll and the logits, with the products in `dtype`."""
-    inputs = [x.detach().cpu().to(dtype).requires_grad_() for x in case.inputs]
-    logits = F.linear(*inputs)
+    device = "cpu" if dtype is torch.float64 else case.hidden.device  # its own products' error
+    inputs = [x.detach().to(device, dtype).requires_grad_() for x in case.inputs]
+    logits = F.linear(*inputs).cpu()
     positions, classes = logits.shape[:-1], logits.shape[-1]
     target = case.target.cpu()
     target = target.reshape(-1, classes) if target.is_floating_point() else target.reshape(-1)
@@ -46,3 +47,9 @@ def unfused(case, upstream=1.0, dtype=torch.float64):
     scale = upstream.cpu() if isinstance(upstream, torch.Tensor) else upstream
     grads = torch.autograd.grad((loss * scale).sum(), inputs)
     return loss.detach(), grads, nll.detach().view(positions), logits.detach()
+
+
+def assert_as_good_as_unfused(grads, case, upstream, dtype):
+    exact, plain = unfused(case, upstream)[1], unfused(case, upstream, dtype)[1]
+    for grad, exact_grad, plain_grad in zip(grads, exact, plain, strict=True):
+        assert relative_error(grad, exact_grad) <= 2 * relative_error(plain_grad, exact_grad)

@@ -4,8 +4,10 @@ import copy
 import pickle
 import sys
 
+import numpy as np
 import pytest
 import torch
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -19,7 +21,7 @@ from rjm_fast._linear.products import Way
 from ..reference import assert_close, relative_error
 from ..samples import OPTIONS
 from ..subjects.subject import assert_same
-from .cases import make_head, unfused
+from .cases import assert_as_good_as_unfused, make_head, unfused
 
 SMALL_CHUNKS = 2000  # bytes: a few rows of the default case
 
@@ -42,12 +44,6 @@ def assert_right(loss, case, upstream=0.3):
     for name, grad, exact in zip(case._fields, grads, exact_grads, strict=False):
         assert_close(grad, exact, name)
     return grads
-
-
-def assert_as_good_as_unfused(grads, case, upstream, dtype):
-    exact, plain = unfused(case, upstream)[1], unfused(case, upstream, dtype)[1]
-    for grad, exact_grad, plain_grad in zip(grads, exact, plain, strict=True):
-        assert relative_error(grad, exact_grad) <= 2 * relative_error(plain_grad, exact_grad)
 
 
 @pytest.fixture
@@ -307,6 +303,22 @@ def test_one_compiled_graph_serves_every_batch_size(backend, name):
                 assert_close(grad, exact)
 
 
+def test_float16_hidden_states_under_bfloat16_autocast_do_not_underflow():
+    case = make_head((8,), 16, 300, options={"normalizer": 10**6})
+    case = case._replace(hidden=case.hidden.detach().half().requires_grad_())
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = fused(case)
+    assert_as_good_as_unfused(gradients(loss, case, 65536.0), case, 65536.0, torch.bfloat16)
+
+
+def test_the_default_dtype_does_not_mislead_the_choice_of_products():
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert head_products.best_way.__wrapped__("cpu", torch.bfloat16) is Way.WIDEN
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def test_compiled_under_autocast():
     torch.compiler.reset()
     case = make_head((64,), 16, 300)
@@ -366,6 +378,27 @@ class TestModule:
         )
         ours.load_state_dict(theirs.state_dict())
         assert torch.equal(ours.linear.weight, theirs.linear.weight)
+
+    def test_a_copy_of_a_compiled_module_trains_itself(self):
+        module = LinearRJMLoss(8, 50, q=np.float64(0.3))
+        module.compile(backend="eager", fullgraph=True)
+        module(*make_head()[:4:3])
+        twin = copy.deepcopy(module)
+        twin(*make_head()[:4:3]).backward()
+        assert module.linear.weight.grad is None and twin.linear.weight.grad.any()
+
+    def test_hooks_that_make_the_weight_run_and_others_are_refused(self):
+        case, module = make_head(), LinearRJMLoss(8, 50, bias=True)
+        prune.l1_unstructured(module.linear, "weight", 0.5)
+        for _ in range(2):
+            module.zero_grad()
+            module(case.hidden, case.target).backward()
+        linear = module.linear
+        exact = unfused(case._replace(matrix=linear.weight, bias=linear.bias))[1][1]
+        assert_close(linear.weight_orig.grad, exact * linear.weight_mask)
+        linear.register_forward_hook(lambda *call: call[-1] * 2)
+        with pytest.raises(TypeError, match="forward hook"):
+            module(case.hidden, case.target)
 
     def test_an_adapter_is_refused_and_not_skipped(self):
         peft = pytest.importorskip("peft")

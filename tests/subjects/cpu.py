@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from buildsys import cpu, toolchain
+from rjm_fast import _backends
 from rjm_fast._backends.cpu import CpuBackend
 
 from ..native import remote
@@ -53,7 +54,7 @@ SUBJECTS = [
     Subject("cpu-best", name="cpu", public=True),
     *(
         Subject(f"cpu-{name}", make=functools.partial(CpuBackend, name))
-        for name in CpuBackend().instruction_sets[1:]
+        for name in getattr(_backends.load("cpu"), "instruction_sets", [])[1:]
     ),
     Subject("cpu-sanitized", make=_sanitized_best),
     Subject("cpu-sanitized-512", make=_sanitized_widest),
