@@ -6,13 +6,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 from transformers import LlamaForCausalLM
 from transformers.modeling_outputs import CausalLMOutput
 
 from rjm_fast.hf import patch
 
-from ..reference import loss_and_nll
+from ..reference import assert_close, loss_and_nll
 from .models import (
     assert_same_training,
     assert_trains_right,
@@ -215,6 +216,14 @@ def test_a_hook_on_every_module():
     hooked = nn.modules.module.register_module_forward_hook(hook)
     with hooked, pytest.warns(UserWarning, match="has hooks"):
         assert_trains_right(patch(model), stock, fused=False)
+
+
+def test_a_weight_that_is_a_tensor_subclass_as_quantised_ones_are():
+    model, (tokens, labels) = make_model(), make_batch()
+    expected, weight = expected_loss(model, tokens, labels), model.lm_head.weight.detach()
+    model.lm_head.weight = nn.Parameter(TwoTensor(weight, weight.clone()), requires_grad=False)
+    with pytest.warns(UserWarning, match="weight is a TwoTensor"):
+        assert_close(patch(model)(tokens, labels=labels).loss.a, expected)
 
 
 def test_a_parametrised_head_is_fused():

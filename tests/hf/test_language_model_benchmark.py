@@ -2,13 +2,14 @@
 
 import json
 import random
+from pathlib import Path
 
 import pytest
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from benchmarks.training.language_model import text, training
+from benchmarks.training.language_model import report, text, training
 from benchmarks.training.language_model.__main__ import main
 
 from .models import CLASSES, make_model
@@ -100,3 +101,11 @@ def test_only_training_targets_are_corrupted():
     assert torch.equal(validation.targets, validation.inputs + 1)
     assert validation.inputs.unique().numel() == 200
     assert validation.inputs.min() > clean.targets.max()
+
+
+@pytest.mark.parametrize("part", ["cost", "finetune", "scratch"])
+def test_the_guide_shows_the_committed_results(part):
+    docs = Path(__file__).parents[2] / "docs"
+    results = json.loads((docs / "results" / f"language_model_{part}.json").read_text())
+    (table,) = report.tables(results).values()
+    assert table in (docs / "large-vocabularies.md").read_text(encoding="utf-8")
