@@ -1,4 +1,4 @@
-"""Tells when a kernel may touch a tensor's memory. All use of torch's private API is here."""
+"""Tells when a kernel may touch a tensor's memory. Much of that takes torch's private API."""
 
 from __future__ import annotations
 

@@ -57,7 +57,7 @@ class _Layout:
                 result.append(otherwise if dim is not None and otherwise else Replicate())
         return result
 
-    def local(self, tensor: Any, class_dim: int | None, with_rows: bool) -> Tensor:
+    def local(self, tensor: Tensor, class_dim: int | None, with_rows: bool) -> Tensor:
         """Return this rank's part. A plain tensor is taken as whole, and the same on all ranks."""
         if not isinstance(tensor, DTensor):
             tensor = DTensor.from_local(tensor, self.mesh, [Replicate()] * self.mesh.ndim)
@@ -80,9 +80,8 @@ class _Layout:
         )
 
     def total(self, local: Tensor, positions: Sequence[int]) -> Tensor:
-        whole = (
-            self.rows(local, positions).sum().redistribute(self.mesh, self.placements(None, False))
-        )
+        partial: Any = self.rows(local, positions).sum()
+        whole = partial.redistribute(self.mesh, self.placements(None, False))
         return arrived(whole.to_local())
 
 
