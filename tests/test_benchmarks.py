@@ -101,7 +101,9 @@ class TestGpuCheck:
         monkeypatch.setattr(gpu_check, "stages", lambda *_: [Stage(600, steps)])
         for optional in (False, True):
             steps = [Step("bad", ["false"], optional=optional)]
-            assert gpu_check.main(["--device", "cpu", "--out", "out"]) == (not optional)
+            assert gpu_check.main(["--device", "cpu", "--out", str(tmp_path / "out")]) == (
+                not optional
+            )
 
     def test_peers_are_run_once_to_compile(self, monkeypatch):
         ran = []
