@@ -1,6 +1,6 @@
 """Skips the layers for a small CPU call that is like an earlier one.
 
-At 64 x 6 the kernel takes two microseconds, and Python the rest. So once the full route has run
+At 64 x 6 nearly all the time is Python. So once the full route has run
 some shapes, strides, dtypes and options as they came, their packed record is kept, and later calls
 only fill in addresses.
 """
