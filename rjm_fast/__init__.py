@@ -6,6 +6,7 @@ import pkgutil as _pkgutil
 __path__ = _pkgutil.extend_path(__path__, __name__)
 
 from ._backends import available_backends
+from ._coherence import CoherencePenalty, coherence_penalty
 from ._functional import rjm_loss, rjm_loss_and_grad
 from ._linear.functional import linear_rjm_loss
 from ._modules import LinearRJMLoss, RJMLoss
@@ -14,10 +15,12 @@ from ._stats import RJMStats
 __version__ = "0.1.0"
 
 __all__ = [
+    "CoherencePenalty",
     "LinearRJMLoss",
     "RJMLoss",
     "RJMStats",
     "available_backends",
+    "coherence_penalty",
     "linear_rjm_loss",
     "rjm_loss",
     "rjm_loss_and_grad",

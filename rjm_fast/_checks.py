@@ -37,10 +37,10 @@ def check_number(name: str, value: Any) -> Any:
         or (isinstance(value, Tensor) and value.dim() == 0 and not value.requires_grad)
     ):
         return value * 1.0 if kind is int else float(value)
-    raise TypeError(f"{name} must be a number, got {_describe(value)}")
+    raise TypeError(f"{name} must be a number, got {describe(value)}")
 
 
-def _describe(value: object) -> str:
+def describe(value: object) -> str:
     if isinstance(value, Tensor):
         gradient = " that requires grad" if value.requires_grad else ""
         return f"a {value.dtype} tensor of shape {tuple(value.shape)}{gradient}"
@@ -54,7 +54,7 @@ def _positive(name: str, value: Any) -> Any:
     return value
 
 
-def _non_negative(name: str, value: Any) -> Any:
+def non_negative(name: str, value: Any) -> Any:
     value = check_number(name, value)
     if not 0 <= value < math.inf:
         raise ValueError(f"{name} must be finite and at least 0, got {value}")
@@ -74,10 +74,15 @@ def read_if_free(name: str, value: Any) -> Any:
         return value
     if value.dim() != 0 or value.requires_grad or value.is_complex():
         raise ValueError(
-            f"{name} must be a number or a real 0-d tensor without gradient, got {_describe(value)}"
+            f"{name} must be a number or a real 0-d tensor without gradient, got {describe(value)}"
         )
     free = value.is_cpu and not _context.is_tracing() and _context.has_memory(value)
     return float(value) if free else value
+
+
+def check_reduction(reduction: Any) -> None:
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
 
 
 def check_options(
@@ -93,12 +98,11 @@ def check_options(
 ) -> Options:
     if type(ignore_index) is not int:
         if isinstance(ignore_index, bool) or not hasattr(ignore_index, "__index__"):
-            raise TypeError(f"ignore_index must be an integer, got {_describe(ignore_index)}")
+            raise TypeError(f"ignore_index must be an integer, got {describe(ignore_index)}")
         ignore_index = ignore_index.__index__()
     if not -(2**63) <= ignore_index < 2**63:
         raise ValueError(f"ignore_index must fit in 64 bits, got {ignore_index}")
-    if reduction not in ("mean", "sum", "none"):
-        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
+    check_reduction(reduction)
     label_smoothing = check_number("label_smoothing", label_smoothing)
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing must be in [0, 1], got {label_smoothing}")
@@ -107,10 +111,10 @@ def check_options(
         ignore_index,
         label_smoothing,
         q if isinstance(q, Tensor) else _check_q(q),
-        ce_weight if isinstance(ce_weight, Tensor) else _non_negative("ce_weight", ce_weight),
+        ce_weight if isinstance(ce_weight, Tensor) else non_negative("ce_weight", ce_weight),
         _positive("logit_scale", logit_scale),
         0.0 if softcap is None else _positive("softcap", softcap),
-        _non_negative("z_loss", z_loss),
+        non_negative("z_loss", z_loss),
         reduction != "none",
         check_divisor(normalizer, reduction),
     )
@@ -124,7 +128,7 @@ def check_divisor(normalizer: Any, reduction: str) -> float | Tensor | None:
     if isinstance(normalizer, Tensor) and normalizer.numel() == 1:
         normalizer = normalizer.reshape(())
     normalizer = read_if_free("normalizer", normalizer)
-    return normalizer if isinstance(normalizer, Tensor) else _non_negative("normalizer", normalizer)
+    return normalizer if isinstance(normalizer, Tensor) else non_negative("normalizer", normalizer)
 
 
 def read_cpu_options(options: Options) -> Options:
@@ -132,14 +136,14 @@ def read_cpu_options(options: Options) -> Options:
     divisor = options.divisor
     return options._replace(
         q=_check_q(options.q),
-        ce_weight=_non_negative("ce_weight", options.ce_weight),
-        divisor=None if divisor is None else _non_negative("normalizer", divisor),
+        ce_weight=non_negative("ce_weight", options.ce_weight),
+        divisor=None if divisor is None else non_negative("normalizer", divisor),
     )
 
 
 def check_tensor(name: str, value: object, device: torch.device | None = None) -> None:
     if not isinstance(value, Tensor):
-        raise TypeError(f"{name} must be a tensor, got {_describe(value)}")
+        raise TypeError(f"{name} must be a tensor, got {describe(value)}")
     if value.layout is not torch.strided or value.is_nested:
         kind = "nested" if value.is_nested else value.layout
         raise TypeError(f"{name} must be a dense tensor, got a {kind} one")
@@ -167,7 +171,7 @@ def check_target_form(
         if target.shape != positions and (positions or target.shape != (1,)):
             raise ValueError(
                 f"target must have shape {tuple(positions)} for class indices (or be floating "
-                f"point, of shape {tuple(shape)}, for probabilities), got {_describe(target)}"
+                f"point, of shape {tuple(shape)}, for probabilities), got {describe(target)}"
             )
         return
     if kind not in FLOAT_DTYPES:
@@ -178,7 +182,7 @@ def check_target_form(
     if target.shape != shape:
         raise ValueError(
             f"target must have shape {tuple(shape)} for probabilities (or be an integer tensor, of "
-            f"shape {tuple(positions)}, for class indices), got {_describe(target)}"
+            f"shape {tuple(positions)}, for class indices), got {describe(target)}"
         )
     if ignore_index >= 0:
         raise ValueError(
@@ -274,7 +278,7 @@ def check_out(out: Tensor, input: Tensor, others: dict[str, Tensor | None]) -> N
     if out.shape != input.shape or out.dtype != input.dtype:
         raise ValueError(
             f"out must be like input, a {input.dtype} tensor of shape {tuple(input.shape)}, "
-            f"got {_describe(out)}"
+            f"got {describe(out)}"
         )
     if _context.is_tracing() or not _context.has_memory(out):
         return

@@ -1,0 +1,83 @@
+"""The coherence penalty of Sokolić et al. on a batch of features."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from . import _checks
+from ._backends.interface import real_dtype
+
+
+def _check_options(strength: Any, reduction: Any) -> Any:
+    if reduction not in ("sum", "mean"):
+        raise ValueError(f"reduction must be 'sum' or 'mean', got {reduction!r}")
+    strength = _checks.read_if_free("strength", strength)
+    return strength if isinstance(strength, Tensor) else _checks.non_negative("strength", strength)
+
+
+def coherence_penalty(
+    features: Tensor, strength: float | Tensor = 1.0, *, reduction: str = "sum"
+) -> Tensor:
+    """Compute ``strength * sum(f_i . f_j for i != j)`` over a batch, to be added to a loss.
+
+    Time and memory are linear in the size of ``features``. The penalty is meant for features after
+    a ReLU: signed ones can make it as negative as they like.
+
+    Args:
+        features: Shape ``(N, ...)``. Each sample is flattened to one vector ``f_i``.
+        strength: At least 0; a number, or a 0-d tensor without gradient.
+        reduction: ``"sum"``, or ``"mean"``, which divides by the ``N * (N - 1)`` ordered pairs and
+            so does not grow with the batch.
+
+    Returns:
+        A scalar: float32, or float64 for float64 features. It is 0 for fewer than two samples.
+
+    Example:
+        >>> coherence_penalty(torch.tensor([[1.0, 0.0], [0.0, 1.0], [1.0, 2.0]]))
+        tensor(6.)
+    """
+    strength = _check_options(strength, reduction)
+    _checks.check_tensor("features", features)
+    _checks.check_float("features", features)
+    if features.dim() == 0:
+        raise ValueError("features must have shape (N, ...), got a 0-d tensor")
+    wide = features.to(real_dtype(features.dtype))
+    # Each sample meets the sum of those before it. |sum f|^2 - sum |f|^2 would add the squares and
+    # take them away again, which leaves only rounding error once the features are near orthogonal.
+    total = 2 * (wide[1:] * wide[:-1].cumsum(0)).sum()
+    if reduction == "mean":
+        samples = features.shape[0]
+        total = total / max(samples * (samples - 1), 1)
+    return total * _checks.beside(strength, wide)
+
+
+class CoherencePenalty(nn.Module):
+    """The penalty ``strength * sum(f_i . f_j for i != j)`` on a batch of features.
+
+    The arguments are those of :func:`coherence_penalty`. Each is an attribute that may be changed
+    between calls.
+
+    Shape:
+        - Input: ``(N, ...)``.
+        - Output: a scalar.
+
+    Example:
+        >>> CoherencePenalty(0.5, reduction="mean")(torch.ones(8, 3))
+        tensor(1.5000)
+    """
+
+    def __init__(self, strength: float | Tensor, *, reduction: str = "sum") -> None:
+        super().__init__()
+        checked = _check_options(strength, reduction)
+        # A tensor is kept as it came, so that it can be scheduled in place.
+        self.strength = strength if isinstance(strength, Tensor) else checked
+        self.reduction = reduction
+
+    def forward(self, features: Tensor) -> Tensor:
+        """Return the penalty."""
+        return coherence_penalty(features, self.strength, reduction=self.reduction)
+
+    def extra_repr(self) -> str:
+        return f"strength={self.strength!r}, reduction={self.reduction!r}"
