@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from . import _backends, _context, _formula, _ops
-from ._backends.interface import Backend, Options, Problem, check_target_range
+from ._backends.interface import Backend, Options, Problem
 from ._backends.native import BackendUnavailableError
 
 Outputs = tuple[Tensor, "Tensor | None", "Tensor | None"]  # loss, nll, prediction
@@ -94,13 +94,9 @@ def _kernels_can_read(problem: Problem, backend: str, tracing: bool, *more: obje
 
 
 def by_formula(problem: Problem, with_stats: bool) -> Outputs:
-    logits, target, _, options = problem
-    if target.is_cpu and target.dtype is torch.int64 and not _context.is_tracing():
-        values = torch.func.debug_unwrap(target)  # under vmap, every example's targets
-        if _context.has_memory(values):
-            check_target_range(values, logits.shape[1], options.ignore_index)
+    _formula.check_targets(problem)
     loss, nll = _formula.evaluate(problem, with_stats)
-    return loss, nll, logits.argmax(1) if with_stats else None
+    return loss, nll, problem.logits.argmax(1) if with_stats else None
 
 
 def needs_formula(problem: Problem, backend: str, tracing: bool, *more: object) -> bool:

@@ -1,16 +1,30 @@
 """The loss as ordinary differentiable torch operations.
 
 It serves what no backend can: higher derivatives, forward mode, ``torch.func``, gradients for
-targets and weights, and tensor subclasses.
+targets and weights, and tensor subclasses. ``_custom.py`` puts another ``h`` between its two ends.
 """
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
+from . import _context
 from ._backends import row_math
-from ._backends.interface import Options, Problem, real_dtype
+from ._backends.interface import Options, Problem, check_target_range, real_dtype
+
+
+class Rows(NamedTuple):
+    """All that a loss needs besides ``h``. The first four are shaped like the logits."""
+
+    log_p: Tensor  # a finite placeholder at masked classes
+    masked: Tensor
+    given: Tensor  # one-hot or given probabilities: 0 where ignored, NaN where out of range
+    shares: Tensor  # those, smoothed and weighted
+    logsumexp: Tensor
+    divisor: Tensor
 
 
 def _tanh(x: Tensor) -> Tensor:
@@ -42,8 +56,17 @@ def _log_softmax(logits: Tensor, masked: Tensor, options: Options) -> tuple[Tens
     return gap - log_sum, (top * unit + log_sum).squeeze(1)
 
 
-def evaluate(problem: Problem, with_stats: bool = False) -> tuple[Tensor, Tensor | None]:
-    """Return the loss and, if asked, each row's plain negative log-likelihood."""
+def check_targets(problem: Problem) -> None:
+    """Raise for an index out of range, where looking costs no sync and breaks no trace."""
+    logits, target, _, options = problem
+    if target.is_cpu and target.dtype is torch.int64 and not _context.is_tracing():
+        values = torch.func.debug_unwrap(target)  # under vmap, every example's targets
+        if _context.has_memory(values):
+            check_target_range(values, logits.shape[1], options.ignore_index)
+
+
+def expand_rows(problem: Problem) -> Rows:
+    """Give each class of each row its log-probability and its share of the target."""
     logits, target, weight, options = problem
     classes = logits.shape[1]
     logits = logits.to(real_dtype(logits.dtype))
@@ -73,19 +96,30 @@ def evaluate(problem: Problem, with_stats: bool = False) -> tuple[Tensor, Tensor
     shares = given * (1 - options.label_smoothing) + options.label_smoothing / max(classes, 1)
     if weight is not None:
         shares = shares * weight.view(along_classes)
-    bounded = _one_minus_exp(options.q * log_p).masked_fill(masked, 1.0) / (2 * options.q)
-    rows = (shares * bounded).sum(1) + options.z_loss * logsumexp * logsumexp
-    if isinstance(options.ce_weight, Tensor) or options.ce_weight:
-        rows = rows + _cross_entropy(shares * options.ce_weight, log_p, masked)
-    if not target.is_floating_point():
-        rows = rows.masked_fill(target == options.ignore_index, 0.0)
+    return Rows(log_p, masked, given, shares, logsumexp, divisor)
 
-    nll = _cross_entropy(given, log_p, masked).detach() if with_stats else None
+
+def reduce_rows(losses: Tensor, divisor: Tensor, problem: Problem) -> Tensor:
+    """Zero the ignored rows' losses, and reduce as the options ask."""
+    _, target, _, options = problem
+    if not target.is_floating_point():
+        losses = losses.masked_fill(target == options.ignore_index, 0.0)
     if not options.reduce:
-        return rows, nll
-    return (rows.sum() / divisor.masked_fill(divisor == 0, 1.0)).masked_fill(
-        divisor == 0, torch.nan
-    ), nll
+        return losses
+    empty = divisor == 0
+    return (losses.sum() / divisor.masked_fill(empty, 1.0)).masked_fill(empty, torch.nan)
+
+
+def evaluate(problem: Problem, with_stats: bool = False) -> tuple[Tensor, Tensor | None]:
+    """Return the loss and, if asked, each row's plain negative log-likelihood."""
+    options = problem.options
+    log_p, masked, given, shares, logsumexp, divisor = expand_rows(problem)
+    bounded = _one_minus_exp(options.q * log_p).masked_fill(masked, 1.0) / (2 * options.q)
+    losses = (shares * bounded).sum(1) + options.z_loss * logsumexp * logsumexp
+    if isinstance(options.ce_weight, Tensor) or options.ce_weight:
+        losses = losses + _cross_entropy(shares * options.ce_weight, log_p, masked)
+    nll = _cross_entropy(given, log_p, masked).detach() if with_stats else None
+    return reduce_rows(losses, divisor, problem), nll
 
 
 def _cross_entropy(shares: Tensor, log_p: Tensor, masked: Tensor) -> Tensor:
