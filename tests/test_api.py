@@ -22,7 +22,13 @@ LOGITS, TARGET = torch.linspace(-2, 2, 12).view(4, 3).sin(), torch.tensor([0, 1,
 
 
 @pytest.mark.parametrize(
-    ("ours", "torchs"), [(rjm_loss, F.cross_entropy), (RJMLoss, torch.nn.CrossEntropyLoss)]
+    ("ours", "torchs"),
+    [
+        (rjm_loss, F.cross_entropy),
+        (RJMLoss, torch.nn.CrossEntropyLoss),
+        (rjm_fast.binary_rjm_loss_with_logits, F.binary_cross_entropy_with_logits),
+        (rjm_fast.BinaryRJMLoss, torch.nn.BCEWithLogitsLoss),
+    ],
 )
 def test_positional_arguments_are_torchs(ours, torchs):
     def positional(function):
