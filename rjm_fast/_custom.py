@@ -134,6 +134,7 @@ def custom_loss(
     if _context.is_dtensor(input):
         raise TypeError("input must not be a DTensor here: pass input.full_tensor()")
     problem, positions = _checks.check_problem(input, target, weight, options)
+    _checks.check_classes("input", problem.logits.shape[1], empty_batch=False)
     _formula.check_targets(problem)
     loss = _evaluate(problem, h, log_space)
     return loss if options.reduce else loss.reshape(positions)

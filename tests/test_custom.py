@@ -197,6 +197,7 @@ def test_the_module_passes_on_every_option_and_trains_h():
         ({"h": torch.detach}, ValueError, "h returned a tensor without gradient"),
         ({"log_space": "no"}, TypeError, "log_space must be True or False"),
         ({"target": torch.tensor([0, 1, 3])}, IndexError, "target 3 is out of bounds for 3"),
+        ({"input": torch.ones(0, 0), "target": torch.ones(0, 0)}, ValueError, "classes, got 0"),
         ({"weight": torch.ones(2)}, ValueError, "weight must have one value a class"),
         ({"label_smoothing": 2}, ValueError, "label_smoothing must be in"),
     ],
