@@ -5,6 +5,7 @@ import pkgutil as _pkgutil
 # In a clone's root this source tree shadows the installed package, which holds the built kernels.
 __path__ = _pkgutil.extend_path(__path__, __name__)
 
+from . import theory
 from ._backends import available_backends
 from ._binary import BinaryRJMLoss, binary_rjm_loss_with_logits
 from ._coherence import CoherencePenalty, coherence_penalty
@@ -30,4 +31,5 @@ __all__ = [
     "linear_rjm_loss",
     "rjm_loss",
     "rjm_loss_and_grad",
+    "theory",
 ]
