@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._checks import check_float, check_tensor, describe
+from .._checks import check_float, check_number, check_tensor, describe, non_negative
 
 
 def check_count(name: str, value: Any) -> int:
@@ -18,6 +19,22 @@ def check_count(name: str, value: Any) -> int:
     if count < 1:
         raise ValueError(f"{name} must be at least 1, got {count}")
     return count
+
+
+def check_fraction(name: str, value: Any) -> float:
+    value = check_number(name, value)
+    if not 0 < value < 1:
+        raise ValueError(f"{name} must be in (0, 1), got {value}")
+    return value
+
+
+def check_loss_constant(name: str, value: Any) -> float:
+    if check_number(name, value) == math.inf:
+        raise ValueError(
+            f"{name} must be finite, got inf: the theorems need a bounded, Lipschitz loss, so "
+            "give loss_constants a floor p_min above 0"
+        )
+    return non_negative(name, value)
 
 
 def as_finite_float64(name: str, tensor: Tensor) -> Tensor:

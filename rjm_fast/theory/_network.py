@@ -34,7 +34,8 @@ def read_network(
 ) -> Architecture:
     if not _is_plain_sequence(network):
         raise TypeError(
-            f"network must be an nn.Sequential with its own forward, got {describe(network)}"
+            f"network must be an nn.Sequential that does not override forward, "
+            f"got {describe(network)}"
         )
     kernels, positions = [], 1
     shape = (1, *sample_shape)
