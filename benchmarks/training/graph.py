@@ -1,4 +1,4 @@
-"""Trains the RJM paper's GCN on a Planetoid citation graph, with cross entropy and with RJM.
+"""Trains the RJM paper's graph networks on a Planetoid graph, with cross entropy and with RJM.
 
 The protocol is that of the paper's Table 3 (Lashkari and Gheibi, arXiv 2403.08408): the public
 split, raw features, Adam at 1e-3, and the weights with the lowest validation loss.
@@ -7,42 +7,38 @@ split, raw features, Adam at 1e-3, and the weights with the lowest validation lo
 from __future__ import annotations
 
 import argparse
-import copy
-import json
-import math
-import os
+import functools
 import shutil
-import statistics
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from sklearn.metrics import f1_score
-from torch import nn
+from torch import Tensor, nn
 from torch_geometric.datasets import Planetoid
-from torch_geometric.nn import GCN
-from tqdm import tqdm
+from torch_geometric.nn import GAT, GCN, GraphSAGE
 
-import rjm_fast
-from rjm_fast import _backends, _measure
-from rjm_fast._cli import positive_integer, usable_device
+from . import command, loop
+from .files import default_cache, digest_tensors
+from .results import Recorder
 
 DATASETS = ("CiteSeer", "Cora", "PubMed")
 _RAW_PARTS = ("x", "tx", "allx", "y", "ty", "ally", "graph", "test.index")
-# Of the numbers of features and classes; and the paper's epochs.
+# Of the numbers of features and logits; and the paper's epochs.
 MODELS: dict[str, tuple[Callable[[int, int], nn.Module], int]] = {
-    "gcn": (lambda features, classes: GCN(features, 8, 2, classes, dropout=0.2), 100),
+    "gcn": (lambda features, logits: GCN(features, 8, 2, logits, dropout=0.2), 100),
+    "sage": (lambda features, logits: GraphSAGE(features, 16, 1, logits), 200),
+    "gat": (lambda features, logits: GAT(features, 64, 2, logits), 200),
 }
+_PAPER_LOGITS = {"sage": 16, "gat": 64}  # the authors leave these models their hidden width
 
 
-def load_graph(name: str, data: Path | None) -> Any:
+def load_graph(name: str, data: Path | None, cache: Path | None = None) -> Any:
     """Read the graph from a folder, which is left untouched, or download it."""
     if data is None:
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rjm_fast"
         try:
-            return Planetoid(str(cache / "planetoid"), name)[0]
+            return Planetoid(str((cache or default_cache()) / "planetoid"), name)[0]
         except Exception as error:
             raise OSError(f"could not download {name} ({error}); pass --data") from error
 
@@ -62,46 +58,94 @@ def load_graph(name: str, data: Path | None) -> Any:
             raise OSError(f"the files in {raw} are not a Planetoid graph: {error!r}") from error
 
 
+class _NodeClassifier(nn.Module):
+    """Gives the logits of some nodes, by a stock model's pass over the whole graph."""
+
+    def __init__(self, network: nn.Module, graph: Any) -> None:
+        super().__init__()
+        self.network: Any = network
+        # Bags of words are 99% zeros.
+        self.words = graph.x.to_sparse() if graph.x.is_cpu else graph.x
+        self.edges = graph.edge_index
+        self.training_logits = torch.empty(0)
+
+    def forward(self, nodes: Tensor) -> Tensor:
+        if isinstance(self.network, GraphSAGE):
+            # The stock layer's result, but with the neighbours averaged after they are narrowed.
+            [layer] = self.network.convs
+            narrow = self.words @ layer.lin_l.weight.T
+            logits = layer.propagate(self.edges, x=(narrow, narrow), size=None)
+            logits = logits + layer.lin_l.bias + layer.lin_r(self.words)
+        else:
+            logits = self.network(self.words, self.edges)
+        if self.training:
+            self.training_logits = logits.detach()
+        return logits[nodes]
+
+
+def _classes(graph: Any) -> int:
+    return int(graph.y.max()) + 1
+
+
 def train(
-    graph: Any, model_name: str, criterion: nn.Module, seed: int, epochs: int
+    graph: Any,
+    model_name: str,
+    criterion: nn.Module,
+    seed: int,
+    epochs: int,
+    logits: int | None = None,
 ) -> dict[str, Any]:
     torch.manual_seed(seed)
-    model = MODELS[model_name][0](graph.num_features, int(graph.y.max()) + 1).to(graph.x.device)
-    optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
-    best_loss, best_epoch, best_state = math.inf, 0, model.state_dict()
-    for epoch in range(1, epochs + 1):
-        logits = model(graph.x, graph.edge_index)
-        optimizer.zero_grad()
-        criterion(logits[graph.train_mask], graph.y[graph.train_mask]).backward()
-        optimizer.step()
-        # As the authors' notebooks do: judged by the training pass, and saved after its step.
-        loss = float(criterion(logits.detach()[graph.val_mask], graph.y[graph.val_mask]))
-        if loss < best_loss:
-            best_loss, best_epoch, best_state = loss, epoch, copy.deepcopy(model.state_dict())
-
-    model.load_state_dict(best_state)
-    with torch.no_grad():
-        predicted = model.eval()(graph.x, graph.edge_index).argmax(1)[graph.test_mask].cpu()
-    truth = graph.y[graph.test_mask].cpu()
-    return {
-        "test_accuracy": 100 * int((predicted == truth).sum()) / len(truth),
-        "test_macro_f1": 100 * float(f1_score(truth, predicted, average="macro")),
-        "best_epoch": best_epoch,
-        "validation_loss": best_loss,
+    network = MODELS[model_name][0](graph.num_features, logits or _classes(graph))
+    model = _NodeClassifier(network.to(graph.x.device), graph)
+    masks = {"train": graph.train_mask, "validation": graph.val_mask, "test": graph.test_mask}
+    splits = {
+        name: loop.Split(graph.y[mask], mask.nonzero()[:, 0].__getitem__)
+        for name, mask in masks.items()
     }
 
+    def judge(_: loop.Scores) -> float:
+        # As the authors' notebooks do: judged by the training pass, and saved after its step.
+        return float(criterion(model.training_logits[graph.val_mask], graph.y[graph.val_mask]))
 
-def _seeds(text: str) -> list[int]:
-    try:
-        return [int(word) for word in text.split(",")]
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"expected integers, got {text!r}") from None
+    clip = 1.0 if model_name == "gat" else None
+    recipe = loop.Recipe([1e-3] * epochs, graph.num_nodes, clip=clip, watch_every=5)
+    task = loop.Task(splits, scoring_batch=graph.num_nodes)
+    outcome = loop.fit(model, task, recipe, criterion, seed, judge)
+    outcome["validation_loss"] = outcome.pop("verdict")
+    return outcome
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="python -m benchmarks.training.graph", description=__doc__
-    )
+def _experiment(options: argparse.Namespace) -> Recorder:
+    graph = load_graph(options.dataset, options.data, options.cache)
+    protocol = {"data": digest_tensors(graph.x, graph.edge_index, graph.y)}
+    graph, classes = graph.to(options.device), _classes(graph)
+    epochs = {
+        model: options.epochs or (10 if options.quick else MODELS[model][1])
+        for model in options.model
+    }
+    fields = {"dataset": options.dataset, "epochs": max(epochs.values()), "classes": classes}
+    recorder = Recorder("graph", protocol, options, **fields)
+    widths = {"paper": _PAPER_LOGITS, "classes": {}}
+    jobs = [
+        {"model": model, "logits": widths[form].get(model, classes), "loss": loss, "seed": seed}
+        for seed in options.seeds
+        for model in options.model
+        for form in options.logits
+        for loss in loop.CRITERIA
+    ]
+    for job in command.progress(jobs):
+        model, criterion = job["model"], loop.CRITERIA[job["loss"]]
+        work = functools.partial(
+            train, graph, model, criterion, job["seed"], epochs[model], job["logits"]
+        )
+        recorder.add(recorder.obtain({**job, "epochs": epochs[model]}, work))
+    return recorder
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    data = "a folder with planetoid/<dataset>/raw; without one, the graph is downloaded"
+    parser = command.parser("graph", __doc__, data, seeds="49")
     spellings = {name.lower(): name for name in DATASETS}
     parser.add_argument(
         "--dataset",
@@ -109,55 +153,15 @@ def _parser() -> argparse.ArgumentParser:
         choices=DATASETS,
         default="CiteSeer",
     )
-    parser.add_argument("--model", choices=MODELS, default="gcn")
+    parser.add_argument("--model", nargs="+", choices=MODELS, default=["gcn"], help="default: gcn")
     parser.add_argument(
-        "--data",
-        type=Path,
-        default=os.environ.get("RJM_DATA_DIR") or None,
-        help="a folder with planetoid/<dataset>/raw; default: $RJM_DATA_DIR, or download",
+        "--logits",
+        nargs="+",
+        choices=("paper", "classes"),
+        default=["paper"],
+        help="the paper's 16 for sage and 64 for gat (the default), or one for each class",
     )
-    parser.add_argument("--seeds", type=_seeds, nargs="+", default=[[49]], help="default: 49")
-    parser.add_argument("--epochs", type=positive_integer, help="default: the paper's")
-    parser.add_argument("--device", type=usable_device, default="cpu")
-    parser.add_argument("--json", type=Path, help="where to write the results")
-    return parser
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    parser = _parser()
-    arguments = parser.parse_args(argv)
-    try:
-        graph = load_graph(arguments.dataset, arguments.data).to(arguments.device)
-        if arguments.json:
-            arguments.json.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        parser.error(str(error))
-
-    epochs = arguments.epochs or MODELS[arguments.model][1]
-    runs: list[dict[str, Any]] = []
-    report = {
-        "format": 1,
-        "dataset": arguments.dataset,
-        "epochs": epochs,
-        "backend": _backends.pick("auto", arguments.device).name,
-        "machine": _measure.stamp(arguments.device),
-        "runs": runs,
-    }
-    criteria = {"ce": nn.CrossEntropyLoss(), "rjm": rjm_fast.RJMLoss()}
-    jobs = [(seed, loss) for seeds in arguments.seeds for seed in seeds for loss in criteria]
-    for seed, loss in tqdm(jobs, unit="run"):
-        scores = train(graph, arguments.model, criteria[loss], seed, epochs)
-        runs.append({"model": arguments.model, "loss": loss, "seed": seed, **scores})
-        if arguments.json:
-            arguments.json.write_text(json.dumps(report, indent=1) + "\n")
-
-    print(f"{arguments.model} on {arguments.dataset}; RJM ran on backend {report['backend']!r}")
-    for loss in criteria:
-        accuracy, f1 = (
-            statistics.mean(run[score] for run in runs if run["loss"] == loss)
-            for score in ("test_accuracy", "test_macro_f1")
-        )
-        print(f"{loss:>4}: test accuracy {accuracy:.1f}%, macro F1 {f1:.1f}%")
+    command.run(parser, _experiment, argv)
 
 
 if __name__ == "__main__":

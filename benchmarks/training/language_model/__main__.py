@@ -19,25 +19,14 @@ import transformers
 from tqdm import tqdm
 
 from rjm_fast import _measure
+from rjm_fast._cli import positive_integer, usable_device
 
+from ..files import InputError, write_whole
 from . import cost, report, text, training
 from .training import Recipe, Run
 
 PARTS = ("cost", "scratch", "finetune")
 CORRUPTED = (0.0, 0.3)
-
-
-def _positive(value: str) -> int:
-    if not value.isdecimal() or int(value) < 1:
-        raise argparse.ArgumentTypeError(f"must be a positive whole number, got {value}")
-    return int(value)
-
-
-def _device(name: str) -> torch.device:
-    try:
-        return torch.empty(0, device=name).device
-    except (AssertionError, ImportError, RuntimeError) as error:
-        raise argparse.ArgumentTypeError(f"torch cannot use {name}: {error}") from error
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -49,12 +38,18 @@ def _parser() -> argparse.ArgumentParser:
         default=os.environ.get("RJM_DATA_DIR") or None,
         help=f"a text file, or a folder with text/{text.NAME} (default: RJM_DATA_DIR, or download)",
     )
-    add("--device", type=_device, default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--device", type=usable_device, default="cuda" if torch.cuda.is_available() else "cpu")
     add("--json", type=Path, help="also write the results here")
     add("--quick", action="store_true", help="a few steps, only to see that it works")
     add("--parts", nargs="+", choices=PARTS, default=PARTS, help="default: all")
-    add("--seeds", type=_positive, help="how many (default: 3, or 1 with --quick)")
-    add("--longer", type=_positive, default=1, metavar="N", help="train for N times the steps")
+    add("--seeds", type=positive_integer, help="how many (default: 3, or 1 with --quick)")
+    add(
+        "--longer",
+        type=positive_integer,
+        default=1,
+        metavar="N",
+        help="train for N times the steps",
+    )
     add("--model", default="distilbert/distilgpt2", help="a name on the Hub, or a folder")
     add("--cache", type=Path, default=Path.home() / ".cache" / "rjm_fast" / "language_model")
     return parser
@@ -90,7 +85,7 @@ def _runs(recipes: dict[str, Recipe], seeds: int) -> list[tuple[str, Run]]:
 def _kept(folder: Path, key: object, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     path = folder / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:24]}.json"
     if not path.exists():
-        text.write_whole(path, json.dumps(compute()).encode())
+        write_whole(path, json.dumps(compute()).encode())
     return json.loads(path.read_text())
 
 
@@ -98,7 +93,7 @@ def _corpora(content: str, model: str, recipes: dict[str, Recipe]) -> dict[str, 
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     except (OSError, ValueError) as error:
-        raise text.InputError(f"could not load --model {model}: {error}") from error
+        raise InputError(f"could not load --model {model}: {error}") from error
     tokens = torch.tensor(tokenizer(content, verbose=False).input_ids)
     whole = text.split(tokens, len(tokenizer), max(recipe.context for recipe in recipes.values()))
     return {name: text.compact(whole) if name == "scratch" else whole for name in recipes}
@@ -140,14 +135,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
     transformers.logging.disable_progress_bar()
     try:
         results = _experiment(options)
-    except text.InputError as error:
+    except InputError as error:
         raise SystemExit(f"error: {error}") from None
     except KeyboardInterrupt:
         raise SystemExit("interrupted; the same command goes on from the last whole run") from None
     for title, table in report.tables(results).items():
         print(f"\n{title}\n\n{table}")
     if options.json:
-        text.write_whole(options.json, f"{json.dumps(results, indent=1)}\n".encode())
+        write_whole(options.json, f"{json.dumps(results, indent=1)}\n".encode())
 
 
 if __name__ == "__main__":

@@ -7,14 +7,10 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
+from .. import markdown
 from .training import LOSSES
 
 _TITLES = {"cost": "Cost of a step", "finetune": "Fine-tuned", "scratch": "From scratch"}
-
-
-def _table(rows: Sequence[Sequence[str]]) -> str:
-    lines = ["| " + " | ".join(row) + " |" for row in rows]
-    return "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:]])
 
 
 def _spread(values: Sequence[float]) -> str:
@@ -41,7 +37,7 @@ def _quality(runs: list[dict[str, Any]]) -> str:
                         _spread([100 * run["top1"] for run in same]),
                     ]
                 )
-    return _table(rows)
+    return markdown.table(rows)
 
 
 def _cost(runs: list[dict[str, Any]]) -> str:
@@ -50,7 +46,7 @@ def _cost(runs: list[dict[str, Any]]) -> str:
         peak = figures["peak_bytes"]
         memory = "not measured" if peak is None else f"{peak / 2**20:,.0f}"
         rows.append([name, f"{figures['seconds']:.2f}", memory])
-    return _table(rows)
+    return markdown.table(rows)
 
 
 def tables(results: dict[str, Any]) -> dict[str, str]:

@@ -10,16 +10,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..files import InputError, write_whole
+
 NAME = "tinyshakespeare.txt"
 URL = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
 _MARKS = (  # UTF-32's little-endian mark begins with UTF-16's
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
     ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
 )
-
-
-class InputError(Exception):
-    """A fault in what the user passed, whose message says what to do."""
 
 
 def find(data: Path | None, cache: Path) -> Path:
@@ -42,14 +40,6 @@ def _download(path: Path) -> Path:
             ) from error
         write_whole(path, content)
     return path
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    """Write so that an interruption leaves no half of a file."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = path.with_name(f"{path.name}.part")
-    unfinished.write_bytes(content)
-    unfinished.replace(path)
 
 
 def read(path: Path) -> str:

@@ -1,0 +1,66 @@
+"""Trains a classifier on a pretrained backbone, with cross entropy and with RJM.
+
+The protocol is that of Tables 1 and 2 in Lashkari and Gheibi (arXiv 2403.08408), for the Intel
+scenes. Any folder of images works, with a folder for each class.
+"""
+
+from __future__ import annotations
+
+import argparse
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from .. import command, loop
+from ..results import Recorder
+from . import scenes
+
+_EPOCHS = 20
+# Table 1: the rate of each epoch.
+_RATES = {
+    "adam": [1e-4] * 9 + [1e-5] * 11,
+    "adamw": [1e-4] * 9 + [1e-5] * 11,
+    "sgd": [1e-3] * 9 + [2e-4] * 5 + [4e-5] * 6,
+}
+
+
+def _train(data: scenes.Scenes, job: dict[str, Any], epochs: int) -> dict[str, Any]:
+    optimizer, seed = job["optimizer"], job["seed"]
+    recipe = loop.Recipe(
+        [_RATES[optimizer][epoch * _EPOCHS // epochs] for epoch in range(epochs)],
+        scenes.BATCH,
+        optimizer,
+        weight_decay=0.1 if optimizer == "adamw" else 0.0,
+        clip=scenes.CLIP,
+    )
+    task = data.task(seed)
+    return loop.fit(data.model(seed), task, recipe, loop.CRITERIA[job["loss"]], seed)
+
+
+def _experiment(options: argparse.Namespace) -> Recorder:
+    data = scenes.Scenes(options)
+    epochs = options.epochs or (2 if options.quick else _EPOCHS)
+    recorder = Recorder("image", {**data.describe(), "epochs": epochs}, options)
+    jobs = [
+        {"optimizer": optimizer, "loss": loss, "seed": seed}
+        for seed in options.seeds
+        for optimizer in options.optimizer or (["sgd"] if data.is_vgg else ["adam", "adamw"])
+        for loss in loop.CRITERIA
+    ]
+    for job in command.progress(jobs):
+        recorder.add(recorder.obtain(job, functools.partial(_train, data, job, epochs)))
+    return recorder
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    data = "a folder of images, its zip files, or a folder with intel/"
+    parser = command.parser("image", __doc__, data, seeds="0-4")
+    scenes.add_options(parser)
+    parser.add_argument(
+        "--optimizer", nargs="+", choices=_RATES, help="default: adam and adamw, or sgd for a VGG"
+    )
+    command.run(parser, _experiment, arguments)
+
+
+if __name__ == "__main__":
+    main()

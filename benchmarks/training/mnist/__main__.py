@@ -1,0 +1,101 @@
+"""Trains on MNIST with cross entropy and with RJM, each with and without the coherence penalty.
+
+This is Figure 1 of Sokolić, Giryes, Sapiro and Rodrigues, "Lessons from the Rademacher Complexity
+for Deep Learning". The penalty's strength is chosen on validation data, with the first seed.
+"""
+
+from __future__ import annotations
+
+import argparse
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from rjm_fast import theory
+from rjm_fast._cli import positive_integer
+
+from .. import command, loop, tuning
+from ..results import Recorder, Run
+from . import digits, networks
+
+_SAMPLES = [250, 500, 1000, 2000, 5000]
+_STRENGTHS = [float(f"1e{power}") for power in range(-10, 0)]
+_RATE = 1e-3
+
+
+def _complexity(name: str, network: Any, train: loop.Split) -> dict[str, float]:
+    features = loop.outputs(network[:-1], train, networks.BATCH)
+    if not features.isfinite().all():
+        return {}
+    signs = torch.Generator().manual_seed(0)
+    figures = {
+        "complexity": theory.rademacher_complexity(features, generator=signs),
+        # The penalty can shrink the features, and let the classifier grow to make up for it.
+        "classifier_norm": float(torch.linalg.matrix_norm(network[-1].weight.detach().cpu(), 2)),
+    }
+    if name in networks.BOUNDS:
+        inputs = train.inputs(torch.arange(len(train.labels)))
+        figures["bound"] = networks.BOUNDS[name](network[:-1], inputs)
+    return figures
+
+
+def _train(
+    data: digits.Digits, settings: dict[str, Any], epochs: int, device: torch.device
+) -> dict[str, Any]:
+    seed, name = settings["seed"], settings["network"]
+    task, network = data.task(settings["samples"], seed, device), networks.build(name, seed, device)
+    recipe = loop.Recipe(
+        [_RATE] * epochs,
+        networks.BATCH,
+        penalty=settings["penalty"],
+        watched=("train", "test") if settings["watched"] else (),
+    )
+    outcome = loop.fit(network, task, recipe, loop.CRITERIA[settings["loss"]], seed)
+    return {**outcome, **_complexity(name, network, task.splits["train"])}
+
+
+def _experiment(options: argparse.Namespace) -> Recorder:
+    data = digits.load(options.data, options.cache, 100 if options.quick else None)
+    sizes = options.samples or ([50, 100] if options.quick else _SAMPLES)
+    data.check_enough(max(sizes))
+    epochs = options.epochs or (2 if options.quick else 40)
+    protocol = {"data": data.describe(), "epochs": epochs, "batch": networks.BATCH, "rate": _RATE}
+    recorder = Recorder("mnist", protocol, options)
+
+    def obtain(job: dict[str, Any], penalty: float, watched: bool = False) -> Run:
+        settings = {**job, "penalty": penalty, "watched": watched}
+        train = functools.partial(_train, data, settings, epochs, options.device)
+        return recorder.obtain(settings, train)
+
+    jobs = [
+        {"network": network, "samples": samples, "loss": loss, "seed": seed}
+        for seed in options.seeds
+        for network in options.network
+        for samples in sorted(sizes)
+        for loss in loop.CRITERIA
+    ]
+    for job in command.progress(jobs):
+        trial = functools.partial(obtain, {**job, "seed": options.seeds[0]})
+        strength = options.strength or tuning.choose(
+            recorder, _STRENGTHS[5:7] if options.quick else _STRENGTHS, 1e-5, trial
+        )
+        in_left_panel = job["network"] == "paper" and job["samples"] == max(sizes)
+        for penalty in (0.0, strength):
+            recorder.add(obtain(job, penalty, in_left_panel))
+    return recorder
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    data = "a folder with MNIST's four files, or with mnist/; without one, they are downloaded"
+    parser = command.parser("mnist", __doc__, data, seeds="0-4")
+    add = parser.add_argument
+    add("--samples", nargs="+", type=positive_integer, help=f"training sizes (default {_SAMPLES})")
+    add("--network", nargs="+", choices=networks.NAMES, default=networks.NAMES, help="default: all")
+    add("--strength", type=command.positive_number, help="the penalty's, in place of a search")
+    command.run(parser, _experiment, arguments)
+
+
+if __name__ == "__main__":
+    main()

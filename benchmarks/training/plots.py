@@ -1,0 +1,161 @@
+"""Draws an experiment's results: means over the seeds, in bands of 95%."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from . import papers, summary
+from .results import Results, Run
+from .summary import Measure
+
+_COLOURS = {"ce": "#c8553d", "rjm": "#2a6f97"}
+_ACCURACY = itemgetter("test_accuracy")
+
+
+def _grid(rows: int, columns: int, width: float = 3.6, **sharing: Any) -> tuple[Figure, Any]:
+    figure = Figure(figsize=(width * columns, 0.8 * width * rows), layout="constrained")
+    panels = figure.subplots(rows, columns, squeeze=False, **sharing)
+    for axes in panels.flat:
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(color="0.92")
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    return figure, panels
+
+
+def _label(axes: Any, title: str, x: str, y: str, legend: bool = True) -> None:
+    axes.set_title(title, loc="left", fontsize=10)
+    axes.set(xlabel=x, ylabel=y)
+    if legend and axes.lines:
+        axes.legend(fontsize=8, frameon=False, handlelength=2.8)
+
+
+def _line(axes: Any, x: Sequence[float], mean: Any, margin: Any, loss: str, **style: Any) -> None:
+    axes.plot(x, mean, color=_COLOURS[loss], markersize=3.5, **style)
+    axes.fill_between(x, mean - margin, mean + margin, color=_COLOURS[loss], alpha=0.13, lw=0)
+
+
+def _by_epoch(axes: Any, runs: list[Run], curve: Measure, **style: Any) -> None:
+    if runs:
+        mean, margin = summary.estimate(summary.values(runs, curve))
+        _line(axes, runs[0]["curves"]["epoch"], mean, margin, runs[0]["loss"], **style)
+
+
+def _by_setting(axes: Any, runs: list[Run], setting: str, measure: Measure, **style: Any) -> None:
+    if groups := dict(sorted(summary.grouped(runs, setting).items())):
+        points = [summary.estimate(summary.values(each, measure)) for each in groups.values()]
+        mean, margin = np.array(points).T
+        x = [value for (value,) in groups]
+        _line(axes, x, mean, margin, runs[0]["loss"], marker="o", **style)
+        axes.set_xticks(x, [str(value) for value in x])
+        axes.tick_params(axis="x", which="minor", bottom=False, labelbottom=False)
+
+
+def _curve(split: str, measure: str) -> Measure:
+    return lambda run: np.array(run["curves"][split][measure], dtype=float)
+
+
+def _gap(measure: str) -> Measure:
+    return lambda run: abs(_curve("train", measure)(run) - _curve("validation", measure)(run))
+
+
+def _generalization(groups: dict[str, list[Run]]) -> Figure:
+    """The RJM paper's three panels for each model, and a fourth on a common scale."""
+    figure, panels = _grid(len(groups), 4, 3.2)
+    for (name, runs), row in zip(groups.items(), panels, strict=True):
+        for column, loss in enumerate(_COLOURS, start=1):
+            side, spelled = summary.where(runs, loss=loss), papers.spelled(loss)
+            _by_epoch(row[0], side, _gap(loss), label=spelled)
+            _by_epoch(row[column], side, _curve("train", loss), label="training", ls="--")
+            _by_epoch(row[column], side, _curve("validation", loss), label="validation")
+            _by_epoch(row[3], side, _gap("accuracy"), label=spelled)
+            _label(row[column], f"Trained with {spelled}", "Epoch", spelled)
+        _label(row[0], f"{name}: the paper's estimate", "Epoch", "Gap, each in its own loss")
+        _label(row[3], "On a common scale", "Epoch", "Gap in accuracy, points")
+    return figure
+
+
+def _graph(results: Results) -> dict[str, Figure]:
+    runs = [run for run in papers.fair_sample(results["runs"]) if "curves" in run]
+    groups = {
+        papers.spelled(model): summary.where(some, logits=some[0]["logits"])
+        for (model,), some in summary.grouped(runs, "model").items()
+    }
+    return {"curves": _generalization(groups)} if groups else {}
+
+
+def _image(results: Results) -> dict[str, Figure]:
+    groups = summary.grouped(results["runs"], "optimizer")
+    return {"curves": _generalization({papers.spelled(*key): groups[key] for key in groups})}
+
+
+def _variants(runs: list[Run]) -> Iterator[tuple[list[Run], dict[str, str]]]:
+    for loss in _COLOURS:
+        for penalised, line in ((False, "--"), (True, "-")):
+            some = [run for run in runs if (run["loss"], bool(run["penalty"])) == (loss, penalised)]
+            yield some, {"label": papers.spelled(loss) + " + penalty" * penalised, "ls": line}
+
+
+def _figure_one(runs: list[Run]) -> Figure:
+    figure, [[left, right]] = _grid(1, 2, 5.5)
+    watched = summary.where(runs, watched=True)
+    for some, style in _variants(watched):
+        _by_epoch(left, some, _curve("test", "accuracy"), **style)
+        _by_epoch(left, some, _curve("train", "accuracy"), ls=style["ls"], lw=0.7)
+    # The first epochs would flatten what follows.
+    left.set_ylim(min((_ACCURACY(run) for run in watched), default=2) - 2, 100.2)
+    title = f"{max(run['samples'] for run in runs):,} samples: test, and training in thin lines"
+    _label(left, title, "Epoch", "Accuracy, %")
+    right.set_xscale("log")
+    for some, style in _variants(runs):
+        _by_setting(right, some, "samples", _ACCURACY, **style)
+    _label(right, "After the last epoch", "Training samples", "Test accuracy, %")
+    return figure
+
+
+def _complexity(runs: list[Run]) -> Figure:
+    measures: dict[str, Measure] = {
+        "Training less test accuracy, points": summary.accuracy_gap("test"),
+        "Complexity of the features": lambda run: run.get("complexity"),
+        "Bound on the complexity": lambda run: run.get("bound"),
+    }
+    groups = summary.grouped(runs, "network")
+    figure, panels = _grid(len(groups), len(measures))
+    for ((network,), group), row in zip(groups.items(), panels, strict=True):
+        for axes, (name, measure) in zip(row, measures.items(), strict=True):
+            if all(measure(run) is None for run in group):
+                axes.axis("off")
+                axes.text(0.5, 0.5, "The theorems do not\ncover this network", ha="center")
+                continue
+            axes.set(xscale="log", yscale="linear" if axes is row[0] else "log")
+            for some, style in _variants(group):
+                _by_setting(axes, some, "samples", measure, **style)
+            _label(axes, f"Network: {network}", "Training samples", name, legend=axes is row[0])
+    return figure
+
+
+def _mnist(results: Results) -> dict[str, Figure]:
+    paper = summary.where(results["runs"], network="paper")
+    figures = {"accuracy": _figure_one(paper)} if paper else {}
+    return {**figures, "complexity": _complexity(results["runs"])}
+
+
+def _noise(results: Results) -> dict[str, Figure]:
+    groups = summary.grouped(results["runs"], "stop")
+    figure, [panels] = _grid(1, len(groups), 4.5, sharey=True)
+    for axes, ((stop,), runs) in zip(panels, groups.items(), strict=True):
+        for loss in _COLOURS:
+            side = summary.where(runs, loss=loss)
+            _by_setting(axes, side, "noise", _ACCURACY, label=papers.spelled(loss))
+        _label(axes, f"The {stop} epoch", "Wrong labels, %", "Test accuracy, %")
+    return {"accuracy": figure}
+
+
+def figures(results: Results) -> dict[str, Figure]:
+    draw = {"graph": _graph, "image": _image, "mnist": _mnist, "noise": _noise}
+    return draw[results["experiment"]](results)

@@ -1,0 +1,181 @@
+"""Turns an experiment's results into Markdown tables."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
+from typing import Any
+
+from . import markdown, papers, summary
+from .results import Results, Run
+from .summary import Measure
+
+Rows = list[list[str]]  # the first is the header
+Pair = tuple[list[Run], list[Run]]
+
+_ACCURACY, _F1 = itemgetter("test_accuracy"), itemgetter("test_macro_f1")
+
+
+def _both(figures: Iterable[float], form: str = ".2f") -> str:
+    return " / ".join(format(figure, form) for figure in figures)
+
+
+def _means(sides: Sequence[list[Run]], measure: Measure, form: str = ".2f") -> str:
+    return _both((summary.values(side, measure).mean() for side in sides), form)
+
+
+def _difference(pair: Pair, measure: Measure, form: str = ".2f") -> str:
+    """The second side less the first, in bold if its 95% interval leaves out 0."""
+    first, second = (summary.values(side, measure) for side in pair)
+    mean, margin = summary.estimate(second - first)
+    if math.isnan(margin):
+        return f"{mean:+{form}}"
+    text = f"{mean:+{form}} ± {margin:{form}}"
+    return f"**{text}**" if abs(mean) > margin else text
+
+
+def _pairs(
+    runs: list[Run], *settings: str, sides: Callable[[list[Run]], Pair] = summary.by_loss
+) -> dict[tuple[Any, ...], Pair]:
+    pairs = {key: sides(group) for key, group in summary.grouped(runs, *settings).items()}
+    return {key: pair for key, pair in pairs.items() if pair[0]}
+
+
+def _comparison(title: str, pairs: dict[str, Pair], sides: str = "CE / RJM") -> Rows:
+    rows = [[title, "Seeds", f"Accuracy, {sides}", "Difference", "Macro F1", "Difference"]]
+    for name, pair in pairs.items():
+        cells = [each(pair, score) for score in (_ACCURACY, _F1) for each in (_means, _difference)]
+        rows.append([name, str(len(pair[0])), *cells])
+    return rows
+
+
+def _gaps(pairs: dict[str, Pair]) -> Rows:
+    ce, rjm = summary.loss_gap("ce"), summary.loss_gap("rjm")
+    accuracy = summary.accuracy_gap("validation")
+    titles = ["Each in its own loss, CE / RJM", "Both in cross entropy", "Difference"]
+    rows = [["Model", *titles, "Both in accuracy", "Difference"]]
+    for name, pair in pairs.items():
+        if "scores" in pair[0][0]:  # which the graph experiment's first files lack
+            own = f"{_means(pair[:1], ce, '.3f')} / {_means(pair[1:], rjm, '.3f')}"
+            common = [_means(pair, ce, ".3f"), _difference(pair, ce, ".3f")]
+            rows.append([name, own, *common, _means(pair, accuracy), _difference(pair, accuracy)])
+    return rows
+
+
+def _beside_paper(name: str, paper: papers.Reported, pair: Pair | None) -> list[str]:
+    accuracy, f1 = (_means(pair, score) if pair else "not run" for score in (_ACCURACY, _F1))
+    return [name, _both(paper.accuracy), accuracy, _both(paper.macro_f1), f1]
+
+
+_BESIDE_PAPER = ["Model", "Paper's accuracy, CE / RJM", "Ours", "Paper's macro F1", "Ours"]
+
+
+def _graph(results: Results) -> dict[str, Rows]:
+    groups = _pairs(papers.fair_sample(results["runs"]), "model", "logits")
+    pairs = {
+        papers.spelled(model) + (f", {logits} logits" if logits else ""): pair
+        for (model, logits), pair in groups.items()
+    }
+    ours = _pairs(summary.where(results["runs"], seed=papers.SEED), "model", "logits")
+    beside = [
+        _beside_paper(papers.spelled(key[0]), paper, ours[key])
+        for key, paper in papers.CITESEER.items()
+        if key in ours and results["dataset"] == "CiteSeer"
+    ]
+    return {
+        "Seed 49 beside the paper": [_BESIDE_PAPER, *beside],
+        "Test scores": _comparison("Model", pairs),
+        "Gap between training and validation": _gaps(pairs),
+    }
+
+
+def _image(results: Results) -> dict[str, Rows]:
+    backbone, seconds = papers.backbone(results), itemgetter("seconds")
+    ours = {(backbone, *key): pair for key, pair in _pairs(results["runs"], "optimizer").items()}
+    pairs = {papers.spelled(*key): pair for key, pair in ours.items()}
+    reported = papers.INTEL if papers.is_intel(results) else {}
+    times = [["Model", "Our seconds, CE / RJM", "Difference", "Paper's seconds"]]
+    for key, pair in ours.items():
+        theirs = _both(reported[key].seconds or (), ",") if key in reported else ""
+        cells = [_means(pair, seconds, ".1f"), _difference(pair, seconds, ".1f")]
+        times.append([papers.spelled(*key), *cells, theirs])
+    beside = [_beside_paper(papers.spelled(*key), reported[key], ours.get(key)) for key in reported]
+    return {
+        "Beside the paper": [_BESIDE_PAPER, *beside],
+        "Test scores": _comparison("Model", pairs),
+        "Training time": times if reported else [row[:-1] for row in times],
+        "Gap between training and validation": _gaps(pairs),
+    }
+
+
+def _scaled_complexity(run: Run) -> float | None:
+    return run["complexity"] * run["classifier_norm"] if "complexity" in run else None
+
+
+def _complexity(runs: list[Run]) -> Rows:
+    titles = ["Accuracy, without / with", "Gap to training", "Complexity", "Times the classifier"]
+    rows = [["Network", "Samples", "Loss", *titles, "Bound"]]
+    sizes = [run["samples"] for run in runs]
+    pairs = _pairs(runs, "network", "samples", "loss", sides=summary.by_penalty)
+    for (network, samples, loss), pair in pairs.items():
+        if samples in (min(sizes), max(sizes)):
+            covered = any("bound" in run for run in pair[0])
+            cells = [
+                _means(pair, _ACCURACY, ".1f"),
+                _means(pair, summary.accuracy_gap("test"), ".1f"),
+                _means(pair, lambda run: run.get("complexity"), "#.3g"),
+                _means(pair, _scaled_complexity, "#.3g"),
+                _means(pair, lambda run: run.get("bound"), ",.0f") if covered else "none",
+            ]
+            rows.append([network, f"{samples:,}", papers.spelled(loss), *cells])
+    return rows
+
+
+def _mnist(results: Results) -> dict[str, Rows]:
+    every = results["runs"]
+    runs = summary.where(every, network="paper") or summary.where(
+        every, network=every[0]["network"]
+    )
+    by_penalty = _pairs(runs, "loss", "samples", sides=summary.by_penalty)
+    penalties = {
+        papers.spelled(loss, samples, f"{pair[1][0]['penalty']:.2g}"): pair
+        for (loss, samples), pair in sorted(by_penalty.items())
+    }
+    losses = {
+        f"{samples}, {name}": pair
+        for name, side in (("without", False), ("with", True))
+        for (samples,), pair in _pairs(
+            [run for run in runs if bool(run["penalty"]) == side], "samples"
+        ).items()
+    }
+    return {
+        "The penalty": _comparison("Loss, samples, strength", penalties, "without / with"),
+        "The loss": _comparison("Samples, penalty", losses),
+        "Complexity and bounds": _complexity(every),
+    }
+
+
+def _noise(results: Results) -> dict[str, Rows]:
+    found = {}
+    for stop, title in (("best", "Stopped at the best epoch"), ("last", "Trained to the end")):
+        pairs = _pairs(summary.where(results["runs"], stop=stop), "noise")
+        rows = _comparison("Wrong labels", {f"{key[0]}%": pair for key, pair in pairs.items()})
+        rates = [_both((side[0]["rate"] for side in pair), ".0e") for pair in pairs.values()]
+        found[title] = [[*row, rate] for row, rate in zip(rows, ["Rates", *rates], strict=True)]
+    return found
+
+
+def tables(results: Results) -> dict[str, str]:
+    """Return the tables that have rows, by title."""
+    build = {"graph": _graph, "image": _image, "mnist": _mnist, "noise": _noise}
+    found = build[results["experiment"]](results)
+    return {title: markdown.table(rows) for title, rows in found.items() if rows[1:]}
+
+
+def describe(results: Results) -> str:
+    dataset = results.get("dataset") or results["protocol"].get("dataset")
+    about = results["experiment"] + (f" on {dataset}" if dataset else "")
+    parts = [f"{about}; RJM ran on backend {results['backend']!r}"]
+    parts += [f"{title}\n\n{table}" for title, table in tables(results).items()]
+    return "\n\n".join(parts)
