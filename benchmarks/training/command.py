@@ -61,7 +61,8 @@ def parser(name: str, description: str | None, data: str, seeds: str) -> argpars
 
 def progress(jobs: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
     """Go through the distinct jobs, and show which one is running."""
-    bar = tqdm([job for index, job in enumerate(jobs) if job not in jobs[:index]], unit="run")
+    distinct = {tuple(job.items()): job for job in jobs}
+    bar = tqdm(distinct.values(), unit="run", mininterval=0, miniters=1)
     for job in bar:
         bar.set_postfix(job)
         yield job

@@ -66,7 +66,7 @@ def fit(
     curves: dict[str, Any] = {"epoch": [], **{name: {} for name in recipe.watched}}
     epochs, seconds = len(recipe.rates), 0.0
     lowest, best_epoch, best_state = math.inf, epochs, None
-    for epoch in trange(1, epochs + 1, unit="epoch", leave=False, delay=1):
+    for epoch in trange(1, epochs + 1, unit="epoch", leave=False, delay=1, disable=None):
         start = time.perf_counter()
         _train_epoch(model, task, recipe, criterion, optimizer, order, epoch)
         _measure.synchronize(device)

@@ -33,7 +33,7 @@ def read(path: Path) -> Results:
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} is not the result of an experiment: {error!r}") from error
     if version != FORMAT:
-        raise InputError(f"{path} has format {version}, and this version reads format {FORMAT}")
+        raise InputError(f"{path} has format {version!r}, and this version reads format {FORMAT}")
     # The graph experiment's first files lack these.
     return {"experiment": "graph", "protocol": {}, "trials": [], **results}
 
