@@ -247,7 +247,10 @@ class WideRows {
         store_band(row.exps + c, Soft ? only(kept, load_band<kParts>(row.exps + c)) : kept);
       }
     };
-    // Label smoothing alone gives every class one share, which can wait until the end.
+    // Label smoothing alone gives every class one share, which can wait until the end. Not for
+    // cross entropy: unscaled, the distances of classes masked by the lowest number overflow.
+    const bool even_shares = Soft && !Capped && s.square_root && !row.has_given() &&
+                             row.weight == nullptr && s.ce_weight[0] == 0;
     const auto add_evenly = [&](int64_t c, int64_t stop) RJM_LAMBDA {
       Settings<Part> fixed = s;
       fixed.square_root = true;
@@ -262,14 +265,13 @@ class WideRows {
       block.mass += even.mass * s.spread;
       block.power += even.power * s.spread;
       block.deficit += even.deficit * s.spread;
-      block.distance += even.distance * s.spread;
     };
 
     for (int64_t c = begin; c < end; c += kBand) {
       // Whole bands, up to the pivot or the end, and then the band that holds that.
       const int64_t limit = row.pivot >= c ? lesser(end, row.pivot) : end;
       const int64_t stop = limit - (limit - c) % kBand;
-      if (Soft && !Capped && s.square_root && !row.has_given() && row.weight == nullptr) {
+      if (even_shares) {
         add_evenly(c, stop);
       } else {
         for (; c < stop; c += kBand) add(c, [](V values, V) RJM_LAMBDA { return values; });

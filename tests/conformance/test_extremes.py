@@ -50,6 +50,13 @@ def test_classes_masked_with_the_lowest_number(kernel, shape, dtype):
     kernel.check(logits, target.clamp(max=0), upstream=64.0)
 
 
+def test_smoothed_cross_entropy_over_such_classes_does_not_overflow(kernel):
+    logits, target, _ = make_case((2, 2000), torch.float32, device=kernel.device)
+    logits[:, 1::3] = torch.finfo(torch.float32).min
+    loss, _ = kernel.check(logits, target.clamp(max=0), label_smoothing=0.1, ce_weight=0.5)
+    assert loss.isfinite()
+
+
 @pytest.mark.parametrize("shape", [(9, 12), (3, 20011), (2, 600, 9)], ids=str)
 @pytest.mark.parametrize("name", ["default", "smoothing", "softcap", "probabilities"])
 def test_long_runs_of_masked_classes(kernel, shape, name):
