@@ -18,8 +18,8 @@ from tqdm import tqdm
 from rjm_fast._cli import positive_integer, usable_device
 
 from . import tables
-from .files import InputError, default_cache
-from .results import Recorder, check_writable
+from .files import InputError, check_writable, default_cache
+from .results import Recorder
 
 
 def _seeds(text: str) -> list[int]:
@@ -68,6 +68,14 @@ def progress(jobs: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
         yield job
 
 
+def _check_paths(options: argparse.Namespace) -> None:
+    check_writable(options.cache, "--cache")
+    if options.json:
+        if options.json.exists() and not options.json.is_file():
+            raise InputError(f"--json {options.json}: it is a folder, a pipe or a device")
+        check_writable(options.json.resolve().parent, "--json")
+
+
 def run(
     parser: argparse.ArgumentParser,
     experiment: Callable[[argparse.Namespace], Recorder],
@@ -77,8 +85,7 @@ def run(
     usual = options.default_seeds[: 2 if options.quick else None]
     options.seeds = [seed for seeds in options.seeds or [usual] for seed in seeds]
     try:
-        if options.json:
-            check_writable(options.json)
+        _check_paths(options)
         recorder = experiment(options)
     except (InputError, OSError) as error:
         parser.exit(2, f"error: {error}\n")

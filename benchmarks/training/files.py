@@ -5,13 +5,21 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import sys
+import tempfile
 from pathlib import Path
 
 from torch import Tensor
+from tqdm import tqdm
 
 
 class InputError(Exception):
     """A fault in what the user passed, whose message says what to do."""
+
+
+def note(text: str) -> None:
+    """Tell the user what was decided for them, above any progress bar."""
+    tqdm.write(f"note: {text}", sys.stderr)
 
 
 def default_cache() -> Path:
@@ -30,8 +38,18 @@ def digest_tensors(*tensors: Tensor) -> str:
     return sha.hexdigest()[:24]
 
 
+def check_writable(folder: Path, option: str) -> None:
+    """Fail now, not after the first run."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(f"{option}: cannot write in {folder}: {error.strerror}") from error
+
+
 def write_whole(path: Path, content: bytes) -> None:
     """Write so that an interruption leaves no half of a file."""
+    path = path.resolve()  # or the rename would replace a link
     path.parent.mkdir(parents=True, exist_ok=True)
     unfinished = path.with_name(f"{path.name}.{os.getpid()}.part")
     try:

@@ -19,17 +19,16 @@ from torch import Tensor, nn
 from torch_geometric.datasets import Planetoid
 from torch_geometric.nn import GAT, GCN, GraphSAGE
 
-from . import command, loop
+from . import command, loop, papers
 from .files import default_cache, digest_tensors
 from .results import Recorder
 
 DATASETS = ("CiteSeer", "Cora", "PubMed")
 _RAW_PARTS = ("x", "tx", "allx", "y", "ty", "ally", "graph", "test.index")
-# Of the numbers of features and logits; and the paper's epochs.
-MODELS: dict[str, tuple[Callable[[int, int], nn.Module], int]] = {
-    "gcn": (lambda features, logits: GCN(features, 8, 2, logits, dropout=0.2), 100),
-    "sage": (lambda features, logits: GraphSAGE(features, 16, 1, logits), 200),
-    "gat": (lambda features, logits: GAT(features, 64, 2, logits), 200),
+MODELS: dict[str, Callable[[int, int], nn.Module]] = {
+    "gcn": lambda features, logits: GCN(features, 8, 2, logits, dropout=0.2),
+    "sage": lambda features, logits: GraphSAGE(features, 16, 1, logits),
+    "gat": lambda features, logits: GAT(features, 64, 2, logits),
 }
 _PAPER_LOGITS = {"sage": 16, "gat": 64}  # the authors leave these models their hidden width
 
@@ -96,7 +95,7 @@ def train(
     logits: int | None = None,
 ) -> dict[str, Any]:
     torch.manual_seed(seed)
-    network = MODELS[model_name][0](graph.num_features, logits or _classes(graph))
+    network = MODELS[model_name](graph.num_features, logits or _classes(graph))
     model = _NodeClassifier(network.to(graph.x.device), graph)
     masks = {"train": graph.train_mask, "validation": graph.val_mask, "test": graph.test_mask}
     splits = {
@@ -121,7 +120,7 @@ def _experiment(options: argparse.Namespace) -> Recorder:
     protocol = {"data": digest_tensors(graph.x, graph.edge_index, graph.y)}
     graph, classes = graph.to(options.device), _classes(graph)
     epochs = {
-        model: options.epochs or (10 if options.quick else MODELS[model][1])
+        model: options.epochs or (10 if options.quick else papers.GRAPH_EPOCHS[model])
         for model in options.model
     }
     fields = {"dataset": options.dataset, "epochs": max(epochs.values()), "classes": classes}

@@ -1,7 +1,7 @@
 """Trains with cross entropy and with RJM on labels of which some are wrong.
 
 Validation labels are as wrong as training labels, and test labels are clean. Each loss's learning
-rate is chosen on validation data, with the first seed, for each amount of noise and way to stop.
+rate is chosen on validation data, with seed 0, for each amount of noise and way to stop.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from rjm_fast._cli import positive_integer
 
 from . import command, loop, tuning
+from .files import note
 from .image import scenes
 from .mnist import digits, networks
 from .results import Recorder, Run
@@ -38,7 +39,7 @@ def _problem(options: argparse.Namespace) -> _Problem:
         images = scenes.Scenes(options)
         return _Problem(images.describe(), images.classes, images.task, images.model, 1e-4)
     data = digits.load(options.data, options.cache, 100 if options.quick else None)
-    samples = options.samples or (100 if options.quick else 10_000)
+    samples = options.samples or (100 if options.quick else 5000)
     data.check_enough(samples)
     return _Problem(
         {"data": data.describe(), "samples": samples, "batch": networks.BATCH, "clip": None},
@@ -84,7 +85,7 @@ def _train(problem: _Problem, settings: dict[str, Any], epochs: int) -> dict[str
 
 def _experiment(options: argparse.Namespace) -> Recorder:
     problem = _problem(options)
-    epochs = options.epochs or (2 if options.quick else 20)
+    epochs = options.epochs or (2 if options.quick else 10)
     protocol = {"dataset": options.dataset, **problem.protocol, "epochs": epochs}
     recorder = Recorder("noise", protocol, options)
 
@@ -92,20 +93,25 @@ def _experiment(options: argparse.Namespace) -> Recorder:
         """One training serves both ways to stop."""
         settings = {name: job[name] for name in ("noise", "loss", "seed")} | {"rate": rate}
         run = recorder.obtain(settings, functools.partial(_train, problem, settings, epochs))
-        view = loop.headline(run["last_scores"], epochs) if job["stop"] == "last" else {}
-        return {**job, **run, **view}
+        if job["stop"] == "last":  # without its key, or it could be taken for the run it came from
+            run = {name: run[name] for name in run if name != "key"}
+            run |= loop.headline(run["last_scores"], epochs)
+        return {**run, **job}
 
+    levels = options.noise or ([0, 40] if options.quick else [0, 20, 40, 60])
+    if max(levels) * problem.classes >= 100 * (problem.classes - 1):
+        note(f"at {max(levels)}% wrong labels, the true class is no longer the likeliest label")
     first = _RATES.index(problem.first_rate)
     rates = _RATES[first : first + 2] if options.quick else _RATES
     jobs = [
         {"stop": stop, "noise": noise, "loss": loss, "seed": seed}
         for seed in options.seeds
         for stop in options.stop
-        for noise in options.noise or ([0, 40] if options.quick else [0, 20, 40, 60])
+        for noise in levels
         for loss in loop.CRITERIA
     ]
     for job in command.progress(jobs):
-        trial = functools.partial(obtain, {**job, "seed": options.seeds[0]})
+        trial = functools.partial(obtain, {**job, "seed": tuning.SEED})
         recorder.add(obtain(job, tuning.choose(recorder, rates, problem.first_rate, trial)))
     return recorder
 
@@ -118,7 +124,7 @@ def _percent(text: str) -> int:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     data = "as for the image or the mnist experiment"
-    parser = command.parser("noise", __doc__, data, seeds="0-4")
+    parser = command.parser("noise", __doc__, data, seeds="1-5")
     add = parser.add_argument
     add(
         "--dataset",
@@ -135,7 +141,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         default=_STOPS,
         help="keep the epoch of best validation accuracy, or the last (default: both)",
     )
-    add("--samples", type=positive_integer, help="MNIST's training size (default: 10000)")
+    add("--samples", type=positive_integer, help="MNIST's training size (default: 5000)")
     scenes.add_options(parser)
     command.run(parser, _experiment, arguments)
 

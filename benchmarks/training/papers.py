@@ -14,6 +14,8 @@ class Reported(NamedTuple):  # each for cross entropy, then for RJM
 
 
 SEED = 49
+GRAPH_EPOCHS = {"gcn": 100, "sage": 200, "gat": 200}
+INTEL_EPOCHS = 20
 # Table 3, by model and number of logits.
 CITESEER = {
     ("gcn", 6): Reported((60.70, 61.30), (57.73, 58.21)),
@@ -46,7 +48,18 @@ _NAMES = {
 
 
 def is_intel(results: Results) -> bool:
-    return _INTEL_DATA.items() <= results["protocol"]["data"].items()
+    protocol = results["protocol"]
+    return protocol["epochs"] == INTEL_EPOCHS and _INTEL_DATA.items() <= protocol["data"].items()
+
+
+def table_three_runs(results: Results) -> list[Run]:
+    return [
+        run
+        for run in results["runs"]
+        if run["seed"] == SEED
+        and results["dataset"] == "CiteSeer"
+        and run.get("epochs", results["epochs"]) == GRAPH_EPOCHS[run["model"]]
+    ]
 
 
 def backbone(results: Results) -> str:

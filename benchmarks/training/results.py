@@ -6,8 +6,8 @@ import argparse
 import contextlib
 import json
 import math
-import os
 from collections.abc import Callable
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,9 @@ FORMAT = 1
 # Part of every kept run's key: raise it whenever a change to the code changes what a run gives.
 _REVISION = 1
 _LISTS = ("runs", "trials")
+# Beside torch, these decide what an experiment's runs give.
+_IMAGING = ("pillow", "timm", "torchvision")
+_LIBRARIES = {"graph": ("torch_geometric",), "image": _IMAGING, "noise": _IMAGING}
 
 Run = dict[str, Any]
 Results = dict[str, Any]
@@ -70,6 +73,9 @@ class Recorder:
         self, experiment: str, protocol: dict[str, Any], options: argparse.Namespace, **fields: Any
     ) -> None:
         machine = _measure.stamp(options.device)
+        machine["versions"] |= {
+            name: metadata.version(name) for name in _LIBRARIES.get(experiment, ())
+        }
         self.results: Results = {
             "format": FORMAT,
             "experiment": experiment,
@@ -79,8 +85,9 @@ class Recorder:
             "machine": machine,
             **{name: [] for name in _LISTS},
         }
-        hardware = [machine[name] for name in ("device", "backend", "versions")]
-        self._context = [_REVISION, experiment, protocol, hardware]
+        versions = {name: each for name, each in machine["versions"].items() if name != "python"}
+        hardware = [machine["device"], self.results["backend"]]
+        self._context = [_REVISION, experiment, protocol, hardware, versions]
         self._folder, self._path, self._fresh = options.cache / "runs", options.json, options.fresh
         self._trained: set[str] = set()
         self.recalled: set[str] = set()
@@ -91,7 +98,7 @@ class Recorder:
         return self._folder / f"{digest(key)}.json"
 
     def _keep_runs_of(self, path: Path) -> None:
-        """Take over what the file holds: it resumes anywhere, and writing it anew loses no run."""
+        """Copy the file's runs into the cache, so that writing it anew loses none."""
         with contextlib.suppress(InputError):
             earlier = read(path)
             for run in (run for name in _LISTS for run in earlier[name]):
@@ -106,7 +113,8 @@ class Recorder:
                 run: Run = json.loads(self._file(key).read_bytes())
                 self.recalled |= {key} - self._trained
                 return run
-        run = _finite({**settings, **train(), "key": key})
+        threads = self.results["machine"]["threads"]
+        run = _finite({**settings, **train(), "threads": threads, "key": key})
         write_whole(self._file(key), json.dumps(run).encode())
         self._trained.add(key)
         return run
@@ -116,10 +124,3 @@ class Recorder:
             self.results[to].append(run)
             if self._path:
                 write_whole(self._path, _encode(self.results))
-
-
-def check_writable(path: Path) -> None:
-    """Fail now, not after the first run."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if path.is_dir() or not os.access(path.parent, os.W_OK):
-        raise InputError(f"cannot write {path}: it is a folder, or lies in a read-only one")

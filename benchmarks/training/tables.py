@@ -32,7 +32,7 @@ def _difference(pair: Pair, measure: Measure, form: str = ".2f") -> str:
     if math.isnan(margin):
         return f"{mean:+{form}}"
     text = f"{mean:+{form}} ± {margin:{form}}"
-    return f"**{text}**" if abs(mean) > margin else text
+    return f"**{text}**" if abs(mean) > margin > 0 else text
 
 
 def _pairs(
@@ -53,13 +53,13 @@ def _comparison(title: str, pairs: dict[str, Pair], sides: str = "CE / RJM") -> 
 def _gaps(pairs: dict[str, Pair]) -> Rows:
     ce, rjm = summary.loss_gap("ce"), summary.loss_gap("rjm")
     accuracy = summary.accuracy_gap("validation")
-    titles = ["Each in its own loss, CE / RJM", "Both in cross entropy", "Difference"]
-    rows = [["Model", *titles, "Both in accuracy", "Difference"]]
+    scales = {"cross entropy": (ce, ".3f"), "RJM": (rjm, ".4f"), "accuracy": (accuracy, ".2f")}
+    rows = [["Model", "Each in its own loss", *(f"Both in {scale}" for scale in scales)]]
     for name, pair in pairs.items():
         if "scores" in pair[0][0]:  # which the graph experiment's first files lack
             own = f"{_means(pair[:1], ce, '.3f')} / {_means(pair[1:], rjm, '.3f')}"
-            common = [_means(pair, ce, ".3f"), _difference(pair, ce, ".3f")]
-            rows.append([name, own, *common, _means(pair, accuracy), _difference(pair, accuracy)])
+            common = [f"{_means(pair, *on)} ({_difference(pair, *on)})" for on in scales.values()]
+            rows.append([name, own, *common])
     return rows
 
 
@@ -77,11 +77,11 @@ def _graph(results: Results) -> dict[str, Rows]:
         papers.spelled(model) + (f", {logits} logits" if logits else ""): pair
         for (model, logits), pair in groups.items()
     }
-    ours = _pairs(summary.where(results["runs"], seed=papers.SEED), "model", "logits")
+    ours = _pairs(papers.table_three_runs(results), "model", "logits")
     beside = [
         _beside_paper(papers.spelled(key[0]), paper, ours[key])
         for key, paper in papers.CITESEER.items()
-        if key in ours and results["dataset"] == "CiteSeer"
+        if key in ours
     ]
     return {
         "Seed 49 beside the paper": [_BESIDE_PAPER, *beside],
@@ -116,9 +116,9 @@ def _scaled_complexity(run: Run) -> float | None:
 def _complexity(runs: list[Run]) -> Rows:
     titles = ["Accuracy, without / with", "Gap to training", "Complexity", "Times the classifier"]
     rows = [["Network", "Samples", "Loss", *titles, "Bound"]]
-    sizes = [run["samples"] for run in runs]
     pairs = _pairs(runs, "network", "samples", "loss", sides=summary.by_penalty)
     for (network, samples, loss), pair in pairs.items():
+        sizes = [run["samples"] for run in summary.where(runs, network=network)]
         if samples in (min(sizes), max(sizes)):
             covered = any("bound" in run for run in pair[0])
             cells = [
@@ -178,4 +178,6 @@ def describe(results: Results) -> str:
     about = results["experiment"] + (f" on {dataset}" if dataset else "")
     parts = [f"{about}; RJM ran on backend {results['backend']!r}"]
     parts += [f"{title}\n\n{table}" for title, table in tables(results).items()]
+    if results["experiment"] == "graph" and papers.fair_sample(results["runs"]) != results["runs"]:
+        parts.append(f"The means leave out seed {papers.SEED}, which the authors chose to report.")
     return "\n\n".join(parts)

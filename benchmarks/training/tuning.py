@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from tqdm import tqdm
-
+from .files import note
 from .results import Recorder, Run
 
+# Trials have a seed of their own, so that no reported run was picked for its luck.
+SEED = 0
 _OUTCOME = ("test_accuracy", "test_macro_f1", "scores", "last_scores", "curves", "verdict", "key")
 
 
@@ -32,5 +33,5 @@ def choose(
             recorder.add({**settings, "validation_accuracy": accuracies[rung]}, "trials")
         best = max(accuracies, key=accuracies.__getitem__)
     if best in (0, len(ladder) - 1):
-        tqdm.write(f"note: the best value, {ladder[best]:g}, is the last on its side of the search")
+        note(f"the best value, {ladder[best]:g}, is the last on its side of the search")
     return ladder[best]

@@ -84,4 +84,4 @@ def test_the_search_follows_validation_alone(peak, tried, capsys):
     recorder = SimpleNamespace(add=lambda run, to: trials.append(run))
     assert tuning.choose(recorder, range(7), 4, train) == peak
     assert trials == [{"value": each, "validation_accuracy": -abs(each - peak)} for each in tried]
-    assert ("last on its side" in capsys.readouterr().out) == (peak == 6)
+    assert ("last on its side" in capsys.readouterr().err) == (peak == 6)

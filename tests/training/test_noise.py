@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 import torch
 
@@ -44,8 +46,23 @@ def test_quick_on_mnist(mnist, run, monkeypatch):
 
 def test_quick_on_images(photos, backbone, run, capsys):
     results = run(noise, "--quick", "--data", photos, *backbone, "--noise", "20%", "--stop", "best")
-    assert [each["seed"] for each in results["runs"]] == [0, 0, 1, 1]
+    assert [each["seed"] for each in results["runs"]] == [1, 1, 2, 2]
+    assert {trial["seed"] for trial in results["trials"]} == {0}
     assert "| 20% | 2 |" in capsys.readouterr().out
+
+
+def test_the_result_file_alone_resumes_both_ways_to_stop(mnist, run, tmp_path, capsys):
+    options = ["--quick", "--dataset", "mnist", "--data", mnist, "--seeds", 0, "--noise", 100]
+    options += ["--stop", "last", "best", "--epochs", 4]
+
+    def outcomes():
+        return [(each["stop"], each["scores"]) for each in run(noise, *options)["runs"]]
+
+    first = outcomes()
+    assert [scores for _, scores in first[:2]] != [scores for _, scores in first[2:]]
+    assert "no longer the likeliest" in capsys.readouterr().err
+    shutil.rmtree(tmp_path / "cache")
+    assert outcomes() == first
 
 
 def test_a_fraction_is_not_taken_for_a_percentage(refusal):

@@ -85,6 +85,18 @@ def test_a_bad_json_path_is_refused_before_any_training(options, refusal, fits, 
     assert not fits
 
 
+def test_a_bad_cache_is_refused_before_any_training(options, refusal, fits, tmp_path):
+    (tmp_path / "file").touch()
+    assert "--cache: cannot write in" in refusal(*options, "--cache", tmp_path / "file")
+    assert not fits
+
+
+def test_a_linked_json_path_stays_a_link(options, run, tmp_path):
+    (tmp_path / "results").mkdir()
+    (tmp_path / "results" / "out.json").symlink_to(tmp_path / "elsewhere.json")
+    assert run(*options, "--seeds", 0) == json.loads((tmp_path / "elsewhere.json").read_text())
+
+
 def test_the_first_graph_files_still_open(tmp_path, capsys):
     scores = {"test_macro_f1": 58.0, "best_epoch": 100, "validation_loss": 1.3}
     runs = [

@@ -11,11 +11,11 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from .. import command, loop
+from .. import command, loop, papers
 from ..results import Recorder
 from . import scenes
 
-_EPOCHS = 20
+_ADAMW_DECAY = 0.1
 # Table 1: the rate of each epoch.
 _RATES = {
     "adam": [1e-4] * 9 + [1e-5] * 11,
@@ -24,23 +24,23 @@ _RATES = {
 }
 
 
-def _train(data: scenes.Scenes, job: dict[str, Any], epochs: int) -> dict[str, Any]:
+def _train(data: scenes.Scenes, job: dict[str, Any], rates: list[float]) -> dict[str, Any]:
     optimizer, seed = job["optimizer"], job["seed"]
-    recipe = loop.Recipe(
-        [_RATES[optimizer][epoch * _EPOCHS // epochs] for epoch in range(epochs)],
-        scenes.BATCH,
-        optimizer,
-        weight_decay=0.1 if optimizer == "adamw" else 0.0,
-        clip=scenes.CLIP,
-    )
+    decay = _ADAMW_DECAY if optimizer == "adamw" else 0.0
+    recipe = loop.Recipe(rates, scenes.BATCH, optimizer, decay, scenes.CLIP)
     task = data.task(seed)
     return loop.fit(data.model(seed), task, recipe, loop.CRITERIA[job["loss"]], seed)
 
 
 def _experiment(options: argparse.Namespace) -> Recorder:
     data = scenes.Scenes(options)
-    epochs = options.epochs or (2 if options.quick else _EPOCHS)
-    recorder = Recorder("image", {**data.describe(), "epochs": epochs}, options)
+    epochs = options.epochs or (2 if options.quick else papers.INTEL_EPOCHS)
+    rates = {  # another number of epochs stretches the schedule
+        optimizer: [schedule[epoch * len(schedule) // epochs] for epoch in range(epochs)]
+        for optimizer, schedule in _RATES.items()
+    }
+    protocol = {**data.describe(), "epochs": epochs, "rates": rates, "adamw_decay": _ADAMW_DECAY}
+    recorder = Recorder("image", protocol, options)
     jobs = [
         {"optimizer": optimizer, "loss": loss, "seed": seed}
         for seed in options.seeds
@@ -48,7 +48,8 @@ def _experiment(options: argparse.Namespace) -> Recorder:
         for loss in loop.CRITERIA
     ]
     for job in command.progress(jobs):
-        recorder.add(recorder.obtain(job, functools.partial(_train, data, job, epochs)))
+        train = functools.partial(_train, data, job, rates[job["optimizer"]])
+        recorder.add(recorder.obtain(job, train))
     return recorder
 
 

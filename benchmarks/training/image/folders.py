@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import re
 import shutil
-import sys
 import tempfile
 import unicodedata
 import zipfile
@@ -15,7 +15,7 @@ import torch
 from PIL import Image
 from tqdm import tqdm
 
-from ..files import InputError, digest
+from ..files import InputError, digest, note
 from .pictures import Picture, decode
 
 INTEL = "https://www.kaggle.com/datasets/puneet6060/intel-image-classification"
@@ -63,19 +63,36 @@ def load(data: Path | None, cache: Path, per_class: int | None = None) -> Images
 
     splits = _read(listings, classes, per_class)
     if "test" not in splits and "validation" in splits:
-        _note(f"no test folder: testing on {folders['validation']}")
+        note(f"no test folder: testing on {folders['validation']}")
         splits["test"] = splits.pop("validation")
     for name, share in (("test", _TEST_SHARE), ("validation", _VALIDATION_SHARE)):
         if name not in splits:
             splits["train"], splits[name] = _hold_out(splits["train"], share)
-            _note(f"{len(splits[name])} of the training images are held out for {name}")
-    if untrained := set(range(len(classes))) - {picture.label for picture in splits["train"]}:
-        raise InputError(f"class {classes[min(untrained)]!r} has too few images to hold any out")
-    return Images(classes, {name: splits[name] for name in _SPLIT_NAMES})
+            note(f"{len(splits[name])} of the training images are held out for {name}")
+    if untrained := _absent(classes, splits["train"]):
+        raise InputError(f"class {untrained[0]!r} has too few images to hold any out")
+    images = Images(classes, {name: splits[name] for name in _SPLIT_NAMES})
+    _review(images)
+    return images
 
 
-def _note(text: str) -> None:
-    print(text, file=sys.stderr)
+def _review(images: Images) -> None:
+    """Show how the folder was understood, and what would make its scores mislead."""
+    sizes = ", ".join(f"{len(split)} {name}" for name, split in images.splits.items())
+    names = ", ".join(images.classes[:10]) + ", ..." * (len(images.classes) > 10)
+    note(f"{sizes} images in {len(images.classes)} classes: {names}")
+    trained = {picture.digest for picture in images.splits["train"]}
+    for name in ("validation", "test"):
+        split = images.splits[name]
+        if copies := [picture.path for picture in split if picture.digest in trained]:
+            note(f"{len(copies)} {name} images are copies of training images, such as {copies[0]}")
+        if absent := _absent(images.classes, split):
+            note(f"{len(absent)} classes have no {name} image, such as {absent[0]!r}")
+
+
+def _absent(classes: list[str], split: list[Picture]) -> list[str]:
+    present = {picture.label for picture in split}
+    return [name for label, name in enumerate(classes) if label not in present]
 
 
 def _entries(folder: Path) -> list[Path]:
@@ -113,6 +130,9 @@ def _unpack(archives: list[Path], cache: Path) -> Path:
                 with zipfile.ZipFile(path) as archive:
                     archive.extractall(unfinished)
             unfinished.rename(folder)
+        except OSError:
+            if not folder.exists():  # or another command has unpacked it meanwhile
+                raise
         except (zipfile.BadZipFile, zlib.error, RuntimeError) as error:
             raise InputError(f"{path} is neither a folder nor a whole zip file: {error}") from error
         finally:
@@ -128,9 +148,10 @@ def _unwrap(folder: Path) -> Path:
 
 
 def _split_of(folder: Path) -> str | None:
-    """Recognise train, Training, seg_train, train_images and the like."""
-    words = folder.name.lower().replace("-", " ").replace("_", " ").split()
-    named = (split for split, names in _SPLIT_NAMES.items() if set(words) & set(names))
+    """Recognise train, Training, seg_train, TrainImages, trainset, train2017 and the like."""
+    spelled = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", folder.name)
+    words = {re.sub("(set|data)$", "", word.lower()) for word in spelled}
+    named = (split for split, names in _SPLIT_NAMES.items() if words & set(names))
     return next(named, None)
 
 
@@ -146,12 +167,24 @@ def _split_folders(root: Path) -> dict[str, Path]:
     if not found:
         if sum(bool(_split_of(folder)) for folder in _subfolders(root)) > 1:
             raise InputError(f"the splits in {root} need a folder for each class")
+        for folder in _subfolders(root):
+            if len({_split_of(inner) for inner in _subfolders(folder)} - {None}) > 1:
+                raise InputError(
+                    f"{folder} holds splits, so it is no class: pass it as --data, or put each "
+                    "class inside its split"
+                )
         return {"train": root}
     if "train" not in found:
         raise InputError(f"{root} has a {' and a '.join(found)} folder, but none named train")
+    classes = {folder.name for folder in _subfolders(found["train"])}
     for folder in _subfolders(root):
         if folder not in found.values():
-            _note(f"left out {folder}: not a split with a folder for each class")
+            if len(found) == 1 and classes & {inner.name for inner in _subfolders(folder)}:
+                raise InputError(
+                    f"is {folder} a split or a class? Name a split validation or test, and a "
+                    f"class otherwise than {found['train'].name!r}"
+                )
+            note(f"left out {folder}: not a split with a folder for each class")
     return {split: _unwrap(folder) for split, folder in found.items()}
 
 
@@ -177,7 +210,7 @@ def _list_classes(split: Path) -> Listing:
         if not listing[name]:
             raise InputError(f"class {name!r} has no images in {folder}")
     if strays:
-        _note(f"left out {len(strays)} files that are no images of a class, such as {strays[0]}")
+        note(f"left out {len(strays)} files that are no images of a class, such as {strays[0]}")
     return listing
 
 

@@ -1,7 +1,7 @@
 """Trains on MNIST with cross entropy and with RJM, each with and without the coherence penalty.
 
 This is Figure 1 of Sokolić, Giryes, Sapiro and Rodrigues, "Lessons from the Rademacher Complexity
-for Deep Learning". The penalty's strength is chosen on validation data, with the first seed.
+for Deep Learning". The penalty's strength is chosen on validation data, with seed 0.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from ..results import Recorder, Run
 from . import digits, networks
 
 _SAMPLES = [250, 500, 1000, 2000, 5000]
+_BOUNDED_SAMPLES = _SAMPLES[:3]  # for the networks that are only there for their bounds
 _STRENGTHS = [float(f"1e{power}") for power in range(-10, 0)]
 _RATE = 1e-3
 
@@ -51,6 +52,7 @@ def _train(
         networks.BATCH,
         penalty=settings["penalty"],
         watched=("train", "test") if settings["watched"] else (),
+        watch_every=4,
     )
     outcome = loop.fit(network, task, recipe, loop.CRITERIA[settings["loss"]], seed)
     return {**outcome, **_complexity(name, network, task.splits["train"])}
@@ -58,8 +60,12 @@ def _train(
 
 def _experiment(options: argparse.Namespace) -> Recorder:
     data = digits.load(options.data, options.cache, 100 if options.quick else None)
-    sizes = options.samples or ([50, 100] if options.quick else _SAMPLES)
-    data.check_enough(max(sizes))
+    chosen = options.samples or ([50, 100] if options.quick else None)
+    sizes = {
+        name: sorted(chosen or (_BOUNDED_SAMPLES if name in networks.BOUNDS else _SAMPLES))
+        for name in options.network
+    }
+    data.check_enough(max(map(max, sizes.values())))
     epochs = options.epochs or (2 if options.quick else 40)
     protocol = {"data": data.describe(), "epochs": epochs, "batch": networks.BATCH, "rate": _RATE}
     recorder = Recorder("mnist", protocol, options)
@@ -73,15 +79,15 @@ def _experiment(options: argparse.Namespace) -> Recorder:
         {"network": network, "samples": samples, "loss": loss, "seed": seed}
         for seed in options.seeds
         for network in options.network
-        for samples in sorted(sizes)
+        for samples in sizes[network]
         for loss in loop.CRITERIA
     ]
     for job in command.progress(jobs):
-        trial = functools.partial(obtain, {**job, "seed": options.seeds[0]})
+        trial = functools.partial(obtain, {**job, "seed": tuning.SEED})
         strength = options.strength or tuning.choose(
             recorder, _STRENGTHS[5:7] if options.quick else _STRENGTHS, 1e-5, trial
         )
-        in_left_panel = job["network"] == "paper" and job["samples"] == max(sizes)
+        in_left_panel = job["network"] == "paper" and job["samples"] == sizes["paper"][-1]
         for penalty in (0.0, strength):
             recorder.add(obtain(job, penalty, in_left_panel))
     return recorder
@@ -89,9 +95,10 @@ def _experiment(options: argparse.Namespace) -> Recorder:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     data = "a folder with MNIST's four files, or with mnist/; without one, they are downloaded"
-    parser = command.parser("mnist", __doc__, data, seeds="0-4")
+    parser = command.parser("mnist", __doc__, data, seeds="1-5")
     add = parser.add_argument
-    add("--samples", nargs="+", type=positive_integer, help=f"training sizes (default {_SAMPLES})")
+    sizes = f"training sizes (default: {_SAMPLES} for paper, else {_BOUNDED_SAMPLES})"
+    add("--samples", nargs="+", type=positive_integer, help=sizes)
     add("--network", nargs="+", choices=networks.NAMES, default=networks.NAMES, help="default: all")
     add("--strength", type=command.positive_number, help="the penalty's, in place of a search")
     command.run(parser, _experiment, arguments)
