@@ -40,6 +40,8 @@ def _one_minus_exp(x: Tensor) -> Tensor:
 
 def _log_softmax(logits: Tensor, masked: Tensor, options: Options) -> tuple[Tensor, Tensor]:
     """Return log p, which is a finite placeholder at masked classes, and logsumexp."""
+    if logits.shape[1] == 0:  # an empty batch may have no classes, which argmax refuses
+        return logits, logits.sum(1)
     best = logits.argmax(1, keepdim=True)
     level = logits.masked_fill(masked, 0.0)
     if options.softcap:

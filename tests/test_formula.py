@@ -65,6 +65,13 @@ def test_nothing_counted():
     assert not grad.any()
 
 
+@pytest.mark.parametrize("shape", [(0, 3), (0, 0)], ids=str)
+def test_an_empty_batch(shape):
+    step = torch.func.grad_and_value(rjm_fast.rjm_loss)
+    grad, loss = step(torch.empty(shape), torch.empty(0, dtype=torch.long), reduction="sum")
+    assert (grad.shape, loss) == (shape, 0)
+
+
 def test_a_bad_target_raises():
     logits, target = torch.randn(2, 4), torch.tensor([1, 4])
     with pytest.raises(IndexError, match="target 4"):
