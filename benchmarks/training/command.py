@@ -18,7 +18,7 @@ from tqdm import tqdm
 from rjm_fast._cli import positive_integer, usable_device
 
 from . import tables
-from .files import InputError, check_writable, default_cache
+from .files import InputError, check_writable, default_cache, is_stream
 from .results import Recorder
 
 
@@ -70,9 +70,9 @@ def progress(jobs: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
 
 def _check_paths(options: argparse.Namespace) -> None:
     check_writable(options.cache, "--cache")
-    if options.json:
-        if options.json.exists() and not options.json.is_file():
-            raise InputError(f"--json {options.json}: it is a folder, a pipe or a device")
+    if options.json and not is_stream(options.json):
+        if options.json.is_dir():
+            raise InputError(f"--json {options.json}: it is a folder")
         check_writable(options.json.resolve().parent, "--json")
 
 

@@ -34,7 +34,7 @@ def digest(description: object) -> str:
 def digest_tensors(*tensors: Tensor) -> str:
     sha = hashlib.sha256()
     for tensor in tensors:
-        sha.update(tensor.cpu().contiguous().numpy())
+        sha.update(tensor.cpu().contiguous().numpy().data)
     return sha.hexdigest()[:24]
 
 
@@ -47,8 +47,16 @@ def check_writable(folder: Path, option: str) -> None:
         raise InputError(f"{option}: cannot write in {folder}: {error.strerror}") from error
 
 
+def is_stream(path: Path) -> bool:
+    """Such as /dev/stdout, which can be neither read back nor replaced."""
+    return path.is_fifo() or path.is_char_device()
+
+
 def write_whole(path: Path, content: bytes) -> None:
     """Write so that an interruption leaves no half of a file."""
+    if is_stream(path):
+        path.write_bytes(content)
+        return
     path = path.resolve()  # or the rename would replace a link
     path.parent.mkdir(parents=True, exist_ok=True)
     unfinished = path.with_name(f"{path.name}.{os.getpid()}.part")

@@ -25,11 +25,13 @@ from .results import Recorder
 
 DATASETS = ("CiteSeer", "Cora", "PubMed")
 _RAW_PARTS = ("x", "tx", "allx", "y", "ty", "ally", "graph", "test.index")
-MODELS: dict[str, Callable[[int, int], nn.Module]] = {
+# Of the numbers of features and logits.
+_NETWORKS: dict[str, Callable[[int, int], nn.Module]] = {
     "gcn": lambda features, logits: GCN(features, 8, 2, logits, dropout=0.2),
     "sage": lambda features, logits: GraphSAGE(features, 16, 1, logits),
     "gat": lambda features, logits: GAT(features, 64, 2, logits),
 }
+MODELS = {name: (build, papers.GRAPH_EPOCHS[name]) for name, build in _NETWORKS.items()}
 _PAPER_LOGITS = {"sage": 16, "gat": 64}  # the authors leave these models their hidden width
 
 
@@ -95,7 +97,7 @@ def train(
     logits: int | None = None,
 ) -> dict[str, Any]:
     torch.manual_seed(seed)
-    network = MODELS[model_name](graph.num_features, logits or _classes(graph))
+    network = _NETWORKS[model_name](graph.num_features, logits or _classes(graph))
     model = _NodeClassifier(network.to(graph.x.device), graph)
     masks = {"train": graph.train_mask, "validation": graph.val_mask, "test": graph.test_mask}
     splits = {
@@ -120,7 +122,7 @@ def _experiment(options: argparse.Namespace) -> Recorder:
     protocol = {"data": digest_tensors(graph.x, graph.edge_index, graph.y)}
     graph, classes = graph.to(options.device), _classes(graph)
     epochs = {
-        model: options.epochs or (10 if options.quick else papers.GRAPH_EPOCHS[model])
+        model: options.epochs or (10 if options.quick else MODELS[model][1])
         for model in options.model
     }
     fields = {"dataset": options.dataset, "epochs": max(epochs.values()), "classes": classes}

@@ -13,7 +13,7 @@ from typing import Any
 
 from rjm_fast import _backends, _measure
 
-from .files import InputError, digest, write_whole
+from .files import InputError, digest, is_stream, write_whole
 
 FORMAT = 1
 # Part of every kept run's key: raise it whenever a change to the code changes what a run gives.
@@ -91,7 +91,7 @@ class Recorder:
         self._folder, self._path, self._fresh = options.cache / "runs", options.json, options.fresh
         self._trained: set[str] = set()
         self.recalled: set[str] = set()
-        if self._path:
+        if self._path and not is_stream(self._path):
             self._keep_runs_of(self._path)
 
     def _file(self, key: str) -> Path:

@@ -51,7 +51,7 @@ def test_the_protocol_is_a_plain_loop_over_the_stock_model(planetoid, name):
     data.x = data.x * torch.rand_like(data.x) + torch.rand_like(data.x).gt(0.8)
     data.y[data.val_mask] = (data.y[data.val_mask] + 1) % 3  # so that an early epoch is the best
     torch.manual_seed(7)
-    model = graph.MODELS[name](data.num_features, 3)
+    model = graph.MODELS[name][0](data.num_features, 3)
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
     epochs = []
     for epoch in range(1, 9):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import shutil
 
 import pytest
@@ -95,6 +96,14 @@ def test_a_linked_json_path_stays_a_link(options, run, tmp_path):
     (tmp_path / "results").mkdir()
     (tmp_path / "results" / "out.json").symlink_to(tmp_path / "elsewhere.json")
     assert run(*options, "--seeds", 0) == json.loads((tmp_path / "elsewhere.json").read_text())
+
+
+def test_a_pipe_is_written_and_not_read(options):
+    reading, writing = os.pipe()
+    experiment.main([*map(str, options[1:]), "--seeds", "0", "--json", f"/dev/fd/{writing}"])
+    os.close(writing)
+    with open(reading) as pipe:
+        assert pipe.read().count('"experiment": "mnist"') == 4  # after each run
 
 
 def test_the_first_graph_files_still_open(tmp_path, capsys):

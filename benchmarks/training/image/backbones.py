@@ -46,7 +46,7 @@ def load(name: str, weights: Path | None, size: int, device: torch.device) -> Ba
     except Exception as error:  # timm passes on those of several HTTP clients
         raise InputError(f"could not load {name} ({error}); pass --weights with a file") from error
     # Not num_classes=0 above: that would drop the layers that some models have before the last.
-    classifier = network.pretrained_cfg.get("classifier") or ()
+    classifier = network.pretrained_cfg.get("classifier") or []
     network.reset_classifier(0)
     if weights:
         _restore(

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, UnidentifiedImageError
 from torch import Tensor
 from torchvision import transforms
 
@@ -45,7 +45,7 @@ def decode(path: Path) -> tuple[Image.Image, str]:
         content = path.read_bytes()
         image = _upright(Image.open(io.BytesIO(content)))
         return _to_rgb(image), hashlib.sha256(content).hexdigest()
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise InputError(f"{path}: not an image that Pillow can read") from None
     except _DECODING_ERRORS as error:
         raise InputError(f"{path}: {error}") from error
