@@ -53,7 +53,7 @@ def _comparison(title: str, pairs: dict[str, Pair], sides: str = "CE / RJM") -> 
 def _gaps(pairs: dict[str, Pair]) -> Rows:
     ce, rjm = summary.loss_gap("ce"), summary.loss_gap("rjm")
     accuracy = summary.accuracy_gap("validation")
-    scales = {"cross entropy": (ce, ".3f"), "RJM": (rjm, ".4f"), "accuracy": (accuracy, ".2f")}
+    scales = {"cross entropy": (ce, ".4f"), "RJM": (rjm, ".4f"), "accuracy": (accuracy, ".2f")}
     rows = [["Model", "Each in its own loss", *(f"Both in {scale}" for scale in scales)]]
     for name, pair in pairs.items():
         if "scores" in pair[0][0]:  # which the graph experiment's first files lack
