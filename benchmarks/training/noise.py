@@ -112,7 +112,8 @@ def _experiment(options: argparse.Namespace) -> Recorder:
     ]
     for job in command.progress(jobs):
         trial = functools.partial(obtain, {**job, "seed": tuning.SEED})
-        recorder.add(obtain(job, tuning.choose(recorder, rates, problem.first_rate, trial)))
+        rate = options.rate or tuning.choose(recorder, rates, problem.first_rate, trial)
+        recorder.add(obtain(job, rate))
     return recorder
 
 
@@ -141,6 +142,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         default=_STOPS,
         help="keep the epoch of best validation accuracy, or the last (default: both)",
     )
+    add("--rate", type=command.positive_number, help="the learning rate, in place of a search")
     add("--samples", type=positive_integer, help="MNIST's training size (default: 5000)")
     scenes.add_options(parser)
     command.run(parser, _experiment, arguments)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
 from . import papers, summary
 from .results import Results, Run
@@ -132,7 +132,11 @@ def _complexity(runs: list[Run]) -> Figure:
                 axes.axis("off")
                 axes.text(0.5, 0.5, "The theorems do not\ncover this network", ha="center")
                 continue
-            axes.set(xscale="log", yscale="linear" if axes is row[0] else "log")
+            axes.set_xscale("log")
+            if axes is row[1]:
+                axes.set_yscale("log")
+                axes.yaxis.set(major_locator=LogLocator(subs=(1, 3)), minor_locator=NullLocator())
+            axes.yaxis.set_major_formatter("{x:,g}")
             for some, style in _variants(group):
                 _by_setting(axes, some, "samples", measure, **style)
             _label(axes, f"Network: {network}", "Training samples", name, legend=axes is row[0])

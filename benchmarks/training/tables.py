@@ -161,7 +161,7 @@ def _noise(results: Results) -> dict[str, Rows]:
     for stop, title in (("best", "Stopped at the best epoch"), ("last", "Trained to the end")):
         pairs = _pairs(summary.where(results["runs"], stop=stop), "noise")
         rows = _comparison("Wrong labels", {f"{key[0]}%": pair for key, pair in pairs.items()})
-        rates = [_both((side[0]["rate"] for side in pair), ".0e") for pair in pairs.values()]
+        rates = [_both((side[0]["rate"] for side in pair), ".2g") for pair in pairs.values()]
         found[title] = [[*row, rate] for row, rate in zip(rows, ["Rates", *rates], strict=True)]
     return found
 

@@ -67,3 +67,11 @@ def test_the_result_file_alone_resumes_both_ways_to_stop(mnist, run, tmp_path, c
 
 def test_a_fraction_is_not_taken_for_a_percentage(refusal):
     assert "percentage such as 40, got '0.4'" in refusal(noise, "--noise", 0.4)
+
+
+def test_a_given_rate_replaces_the_search(mnist, run, capsys):
+    options = ["--quick", "--dataset", "mnist", "--data", mnist, "--seeds", 1, "--noise", 20]
+    results = run(noise, *options, "--rate", 0.0025)
+    assert [each["rate"] for each in results["runs"]] == [0.0025] * 4
+    assert not results["trials"]
+    assert "| 0.0025 / 0.0025 |" in capsys.readouterr().out
