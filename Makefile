@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
+# Packages are installed uncompiled, so without a cache each test's subprocess would compile torch.
+unexport PYTHONDONTWRITEBYTECODE
 
 NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.c')
 BUILD_INPUTS := $(filter csrc/%,$(NATIVE)) setup.py pyproject.toml $(wildcard buildsys/*.py)
