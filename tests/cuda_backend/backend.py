@@ -12,7 +12,7 @@ from buildsys.ninja import CSRC
 from rjm_fast._backends.cuda import Settings
 from rjm_fast._backends.interface import Launch, Options, Problem, Stage
 
-from ..native import remote
+from ..native import builds, remote
 
 SHIM = Path(__file__).resolve().parent / "shim"
 
@@ -99,7 +99,7 @@ def build():
             objects[name] = plan.compile(SHIM / f"{name}.cpp", name, host_command("-O2"))
         return link(plan, list(objects.values()))
 
-    server = remote.build("cuda-shim", describe)
+    server = builds.build("cuda-shim", describe)
     return server, {name: Path(server).parent / path for name, path in objects.items()}
 
 

@@ -7,23 +7,17 @@ import re
 import shutil
 import subprocess
 from pathlib import Path
-from unittest import mock
 
-from buildsys import cuda, toolchain
+from buildsys import cuda
 
-from ..native import remote
-
-# Set RJM_TEST_CUDA_ARCH_LIST=All to check every architecture of a default build.
-ARCH_LIST = os.environ.get("RJM_TEST_CUDA_ARCH_LIST", "8.0;9.0;10.0+PTX")
+from ..native import builds, remote
 
 
 @functools.cache
 def module():
     if cuda.find_nvcc() is None:
         remote.missing("needs nvcc")
-    with mock.patch.dict(os.environ, TORCH_CUDA_ARCH_LIST=ARCH_LIST, RJM_FAST_WERROR="1"):
-        compiler = toolchain.find_compiler()
-        return Path(remote.build("cuda-nvcc", lambda plan: cuda.describe(plan, compiler)))
+    return builds.cuda_module()
 
 
 def dump(option):

@@ -16,7 +16,7 @@ from buildsys.ninja import CSRC
 from rjm_fast._backends.cuda import CANDIDATES, CudaBackend, Settings
 from rjm_fast._backends.native import BackendUnavailableError
 
-from ..native import remote
+from ..native import builds
 from . import backend, compiled
 
 without_driver = pytest.mark.skipif(build.has_driver(), reason="needs a machine with no driver")
@@ -118,7 +118,7 @@ def test_from_python_to_the_kernels_and_beyond_32_bit_offsets():
         link = [*toolchain.find_compiler(), *toolchain.MODULE_LINK_FLAGS]
         return plan.link(objects, "_cuda_kernels.so", link)
 
-    module = Path(remote.build("cuda-shim-module", describe))
+    module = Path(builds.build("cuda-shim-module", describe))
     _python("-m", f"{__package__}.in_process", module.parent)
 
 

@@ -6,7 +6,6 @@ sees any access outside them.
 
 import atexit
 import ctypes
-import fcntl
 import os
 import struct
 import subprocess
@@ -15,12 +14,10 @@ from pathlib import Path
 
 import pytest
 
-from buildsys.ninja import Plan
 from rjm_fast._backends import record
 from rjm_fast._backends.interface import Backend, Stage, target_range_error
 
 HERE = Path(__file__).resolve().parent
-BUILD = HERE.parent.parent / "build" / "tests"
 SANITIZE = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 
 
@@ -31,17 +28,6 @@ class ServerDiedError(RuntimeError):
 def missing(reason):
     """Skip for want of a tool, except in CI, which installs them all."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
-
-
-def build(label, describe):
-    """Run the plan that `describe` fills in, one test worker at a time; return its program."""
-    BUILD.mkdir(parents=True, exist_ok=True)
-    with open(BUILD / f"{label}.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        plan = Plan(BUILD / label)
-        program = describe(plan)
-        plan.run()
-    return str(program)
 
 
 def _span(tensor):

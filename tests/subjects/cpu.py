@@ -10,7 +10,7 @@ from buildsys import cpu, toolchain
 from rjm_fast import _backends
 from rjm_fast._backends.cpu import CpuBackend
 
-from ..native import remote
+from ..native import builds, remote
 from .subject import Subject
 
 
@@ -21,7 +21,7 @@ def _served(label, compiler, flags, variant, emulator=()):
         objects.append(plan.compile(remote.HERE / "cpu_server.cpp", "server", command))
         return plan.link(objects, "server", [*compiler, *flags, "-pthread"])
 
-    return remote.RemoteBackend(label, [*emulator, remote.build(label, describe)])
+    return remote.RemoteBackend(label, [*emulator, builds.build(label, describe)])
 
 
 def _sanitized(label, variant, *flags):
