@@ -17,7 +17,7 @@ from ._linear.functional import linear_cross_entropy, linear_rjm_loss
 from ._modules import LinearRJMLoss, RJMLoss
 from ._stats import RJMFullStats, RJMStats
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BinaryRJMLoss",
