@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import torch
+from accelerate import Accelerator
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import rjm_fast
@@ -20,6 +21,20 @@ OPTIONS = {"label_smoothing": 0.1, "q": 0.3, "ce_weight": 0.2, "softcap": 9.0, "
 class SingleStep(torch.nn.Module):
     def forward(self, logits, target):
         return rjm_fast.rjm_loss_and_grad(logits, target, grad_scale=3.0, q=0.2)
+
+
+class Weighted(torch.nn.Module):
+    """Every tensor that an exported call can take, and every result that it can give."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs):
+        *inputs, sample_weight, q, normalizer = inputs
+        options = {"q": q, "normalizer": normalizer, "return_stats": "all"}
+        loss, stats = self.function(*inputs, sample_weight=sample_weight, **options)
+        return loss, stats.nll, stats.entropy, stats.perplexity
 
 
 def results(function, inputs):
@@ -35,6 +50,27 @@ def model_results(model, tokens):
     return [loss.detach(), torch.autograd.grad(loss, model.get_input_embeddings().weight)[0]]
 
 
+def patched_models():
+    def tiny(kind, **sizes):
+        config = AutoConfig.for_model(kind, vocab_size=11, num_attention_heads=1, **sizes)
+        return AutoModelForCausalLM.from_config(config).eval()
+
+    def llama():
+        return tiny("llama", hidden_size=4, intermediate_size=4, num_hidden_layers=1)
+
+    patch, accelerator = rjm_fast.hf.patch, Accelerator(cpu=True, mixed_precision="bf16")
+    prepared = accelerator.prepare(patch(llama(), q=0.3))
+    decoder = tiny(
+        "trocr", d_model=4, decoder_layers=1, decoder_ffn_dim=4, decoder_attention_heads=1
+    )
+    return {
+        "patched_model": patch(llama(), q=0.1, ce_weight=0.2),
+        "patched_by_default": patch(llama(), keep_logits=True),
+        "patched_decoder": patch(decoder, q=0.2, ignore_index=3),  # it calls cross entropy itself
+        "patched_and_prepared": accelerator.unwrap_model(prepared, keep_fp32_wrapper=False),
+    }
+
+
 def main(folder):
     torch.manual_seed(0)
     logits, target, weight = torch.randn(6, 5), torch.tensor([0, 4, -100, 2, 1, 1]), torch.rand(5)
@@ -48,30 +84,38 @@ def main(folder):
         "binary": (rjm_fast.BinaryRJMLoss(pos_weight=weight), (logits, logits.flip(0).sigmoid())),
         "custom": (rjm_fast.CustomLoss(torch.nn.Softplus(), weight=weight), on_logits),
         "coherence": (rjm_fast.CoherencePenalty(0.1), (logits,)),
-        "single_step": (SingleStep(), on_logits),
+        "soft": (rjm_fast.RJMLoss(), (logits, logits.flip(0).softmax(1))),
+        "skipping_head": (head(skip_ignored=True, return_stats="all"), on_hidden),
     }
-    expected = {name: (x, results(module, x)) for name, (module, x) in modules.items()}
-    for name in ("loss", "head", "head_by_row", "single_step"):
-        program = torch.export.export(*modules[name])
+    extras = (torch.rand(6), torch.tensor(0.2), torch.tensor(4.0))
+    on_head = (on_hidden[0], torch.randn(5, 3), target)
+    programs = {
+        **{name: modules[name] for name in ("loss", "head", "head_by_row", "binary", "soft")},
+        "single_step": (SingleStep(), on_logits),
+        "weighted": (Weighted(rjm_fast.rjm_loss), (*on_logits, *extras)),
+        "weighted_head": (Weighted(rjm_fast.linear_rjm_loss), (*on_head, *extras)),
+    }
+    expected = {name: (x, results(module, x)) for name, (module, x) in (modules | programs).items()}
+    for name, (module, inputs) in programs.items():
+        program = torch.export.export(module, inputs)
         for module in program.graph_module.modules():
             for node in module.graph.nodes:
                 node.meta.pop("stack_trace", None)  # it holds the paths of whoever runs this
         torch.export.save(program, folder / f"{name}.pt2")
-    del modules["single_step"]
     torch.save({name: module for name, (module, _) in modules.items()}, folder / "modules.pt")
     torch.save({name: x.state_dict() for name, (x, _) in modules.items()}, folder / "states.pt")
     functions = [getattr(rjm_fast, name) for name in rjm_fast.__all__ if name != "theory"]
     stats = modules["loss_with_stats"][0](*on_logits)[1]
-    (folder / "values.pickle").write_bytes(
-        pickle.dumps([stats, *functions, rjm_fast.hf.compute_loss_func])
+    functions += [getattr(rjm_fast.hf, name) for name in ("patch", "patch_trainer", "unpatch")]
+    (folder / "values.pickle").write_bytes(pickle.dumps([stats, *functions]))
+    (folder / "full_stats.pickle").write_bytes(
+        pickle.dumps(modules["skipping_head"][0](*on_hidden)[1])
     )
 
-    sizes = {"vocab_size": 11, "hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1}
-    config = AutoConfig.for_model("llama", num_attention_heads=1, **sizes)
-    model = rjm_fast.hf.patch(AutoModelForCausalLM.from_config(config), q=0.1, ce_weight=0.2)
     tokens = torch.randint(11, (2, 5))
-    expected["patched_model"] = (tokens, model_results(model, tokens))
-    torch.save(model, folder / "patched_model.pt")
+    for name, model in patched_models().items():
+        expected[name] = (tokens, model_results(model, tokens))
+        torch.save(model, folder / f"{name}.pt")
     torch.save(expected, folder / "expected.pt")
 
 

@@ -13,7 +13,11 @@ from ..reference import assert_close
 store = pytest.importorskip("tests.released.store")
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/expected.pt"))
-MODULES = ["loss", "loss_with_stats", "head", "head_by_row", "binary", "custom", "coherence"]
+
+
+def stored(pattern):
+    paths = [path for release in RELEASES for path in sorted(release.glob(pattern))]
+    return pytest.mark.parametrize("path", paths, ids=lambda x: f"{x.parent.name}-{x.stem}")
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
@@ -30,16 +34,18 @@ def assert_same_results(release, name, function, results=store.results):
         )
 
 
-@pytest.mark.parametrize("name", MODULES)
-def test_pickled_modules_and_state_dicts(release, name):
-    module = torch.load(release / "modules.pt", weights_only=False)[name]
-    assert_same_results(release, name, module)
-    assert type(module).__name__ in repr(module)
+def test_pickled_modules_and_state_dicts(release):
+    modules = torch.load(release / "modules.pt", weights_only=False)
+    states = torch.load(release / "states.pt")
+    assert len(modules) >= 7
+    for name, module in modules.items():
+        assert_same_results(release, name, module)
+        assert type(module).__name__ in repr(module)
 
-    for tensor in module.state_dict().values():
-        tensor.zero_()
-    module.load_state_dict(torch.load(release / "states.pt")[name])
-    assert_same_results(release, name, module)
+        for tensor in module.state_dict().values():
+            tensor.zero_()
+        module.load_state_dict(states[name])
+        assert_same_results(release, name, module)
 
 
 def test_new_modules_take_stored_state(release):
@@ -51,11 +57,12 @@ def test_new_modules_take_stored_state(release):
         assert_same_results(release, name, module)
 
 
-@pytest.mark.parametrize("name", ["loss", "head", "head_by_row", "single_step"])
-def test_exported_programs(release, name):
-    program = torch.export.load(release / f"{name}.pt2")
-    assert "ops.rjm_fast" in program.graph_module.print_readable(print_output=False)
-    assert_same_results(release, name, program.module())
+@stored("*.pt2")
+def test_exported_programs(path):
+    program = torch.export.load(path)
+    code = program.graph_module.print_readable(print_output=False)
+    assert "ops.rjm_fast" in code or path.stem == "binary"
+    assert_same_results(path.parent, path.stem, program.module())
 
 
 def test_pickled_functions_and_statistics(release):
@@ -67,8 +74,16 @@ def test_pickled_functions_and_statistics(release):
         assert function is (getattr(rjm_fast, name, None) or getattr(rjm_fast.hf, name))
 
 
-def test_a_pickled_patched_model(release):
-    model = torch.load(release / "patched_model.pt", weights_only=False)
-    assert_same_results(release, "patched_model", model, store.model_results)
+@stored("full_stats.pickle")
+def test_pickled_full_statistics(path):
+    stats = pickle.loads(path.read_bytes())
+    assert type(stats) is rjm_fast.RJMFullStats
+    assert_close(stats.perplexity, stats.nll[stats.counted].mean().exp())
+
+
+@stored("patched_*.pt")
+def test_pickled_patched_models(path):
+    model = torch.load(path, weights_only=False)
+    assert_same_results(path.parent, path.stem, model, store.model_results)
     tokens = torch.ones(1, 3, dtype=torch.long)
     assert rjm_fast.hf.unpatch(model)(tokens, labels=tokens).logits is not None
