@@ -1,0 +1,143 @@
+"""Compares contenders. They take turns, so that a busy moment slows them all."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import multiprocessing
+import os
+import resource
+import statistics
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import torch
+
+from .arguments import summary
+from .timing import Trial, clock, time_call, weigh
+
+Maker = Callable[[], Trial]  # builds a contender's data; picklable, if it is to have a process
+Figures = dict[str, Any]
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
+_STRAY_FAULTS = 16  # Python's own
+_MOST_WARMING_SECONDS = 2.0
+_SLOW_SECONDS = 0.25  # such a call is its own steady loop
+
+
+class Schedule(NamedTuple):
+    rounds: int = 5  # with none, only the first call is made, and weighed
+    budget: float = 5.0  # seconds of turns, after which a contender takes no further one
+    # A turn loops this long to settle, and as long again to measure. On a CPU the default outlasts
+    # the spinning of the threads of the process whose turn came before.
+    span: float = 0.04
+    pause: float = 0.0  # idle seconds before each round
+    warm: bool = False  # glibc keeps freed pages, as a GPU's caching allocator does; needs `apart`
+    apart: bool = True  # on a CPU each has a process, so that none inherits another's heap
+    weighed: bool = True
+
+
+def _loop(trial: Trial, device: torch.device, span: float) -> float:
+    end, seconds = clock(device) + span, [time_call(trial, device)]
+    while clock(device) < end:
+        seconds.append(time_call(trial, device))
+    return statistics.median(seconds)
+
+
+def _take_turn(trial: Trial, device: torch.device, span: float, warm: bool) -> float:
+    """A warm heap grows for a dozen calls before its holes fit, so a turn that faults is redone."""
+    deadline = clock(device) + _MOST_WARMING_SECONDS * warm
+    if span:
+        _loop(trial, device, span)
+    while True:
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        seconds = _loop(trial, device, span)
+        faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+        if faults <= _STRAY_FAULTS or clock(device) >= deadline:
+            return seconds
+
+
+def _steps(make: Maker, device: torch.device, schedule: Schedule) -> Iterator[Figures]:
+    """Yield the figures so far: after the warm-up, after the weighing, and after each round."""
+    trial = make()
+    if schedule.rounds:
+        time_call(trial, device)  # compiles and allocates
+    yield {}
+    figures: Figures = weigh(trial, device) if schedule.weighed else {"seconds": 0.0}
+    slow = figures["seconds"] > _SLOW_SECONDS
+    samples = figures["samples"] = [figures["seconds"]] if slow and not schedule.warm else []
+    spent = sum(samples)
+    while True:
+        yield figures
+        if len(samples) < schedule.rounds and spent < schedule.budget:
+            start = clock(device)
+            samples.append(_take_turn(trial, device, 0 if slow else schedule.span, schedule.warm))
+            figures["seconds"] = statistics.median(samples)
+            spent += clock(device) - start
+
+
+_running: dict[str, Iterator[Figures]] = {}
+
+
+def _advance(name: str, *start: Any) -> Figures:
+    if start:
+        _running[name] = _steps(*start)
+    try:
+        return next(_running[name])
+    except Exception as error:  # not every library's can be pickled, so only the text is sent
+        return {"not_timed": f"failed: {summary(error)}"}
+
+
+def _exit_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _set_up(warm: bool) -> None:
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    libc = ctypes.CDLL(None)
+    if warm and not (libc.mallopt(_M_MMAP_MAX, 0) and libc.mallopt(_M_TRIM_THRESHOLD, -1)):
+        raise RuntimeError("malloc cannot be told to keep freed pages")
+
+
+def process(warm: bool = False) -> Executor:
+    """Start one. Those of `multiprocessing.set_forkserver_preload` are imported once for all."""
+    for variable in ("MALLOC_MMAP_MAX_", "MALLOC_TRIM_THRESHOLD_"):  # or every heap would be warm
+        os.environ.pop(variable, None)
+    return ProcessPoolExecutor(1, multiprocessing.get_context("forkserver"), _set_up, (warm,))
+
+
+def compare(
+    makers: Mapping[str, Maker], device: torch.device, schedule: Schedule
+) -> dict[str, Figures]:
+    """Return each contender's median `seconds`, its `samples` and the figures of `timing.weigh`.
+
+    One that fails has only `not_timed`, the reason, and the others go on.
+    """
+    # A GPU's allocator faults no pages, and its memory could not hold every process's cache.
+    apart = schedule.apart and device.type == "cpu"
+    figures: dict[str, Figures] = {name: {} for name in makers}
+    with contextlib.ExitStack() as stack:
+        stack.callback(_running.clear)
+        processes = {name: stack.enter_context(process(schedule.warm)) for name in makers if apart}
+
+        def advance(name: str, *start: Any) -> None:
+            if not apart:
+                figures[name] = _advance(name, *start)
+            elif error := (step := processes[name].submit(_advance, name, *start)).exception():
+                figures[name] = {"not_timed": f"failed: {summary(error)}"}  # its process died
+            else:
+                figures[name] = step.result()
+
+        each = stack.enter_context(ThreadPoolExecutor(os.cpu_count())).map if apart else map
+        list(each(lambda name: advance(name, makers[name], device, schedule), makers))  # at once
+        for index in range(1 + schedule.rounds):
+            time.sleep(schedule.pause if index else 0)
+            for name in makers:
+                if "not_timed" not in figures[name]:
+                    advance(name)
+    return figures
