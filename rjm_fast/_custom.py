@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ._backends import counting
 from ._backends.interface import Options, Problem
 from ._core import checks, compat, dispatch, formula
 from ._core.options import check_values, describe, for_kernels
@@ -95,9 +96,7 @@ def _terms_by_kernel(problem: Problem) -> _Terms:
     nll = cross_entropy(
         logits.clone(), target, ignore_index=ignore_index, reduction="none", inplace_backward=True
     )
-    shares = (target != ignore_index).to(nll.dtype)
-    if weight is not None:
-        shares = shares * weight[target.clamp(0, len(weight) - 1)]
+    shares = counting.shares(target, weight, ignore_index, nll.dtype)
     undefined = torch.zeros_like(nll).masked_fill(nll.isnan(), torch.nan)
     log_p = -nll.unsqueeze(1)
     return _Terms(log_p, log_p.isinf(), shares.unsqueeze(1), undefined, divisor)

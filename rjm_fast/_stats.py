@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ._backends import counting
 from ._backends.interface import Outputs, Problem
 from ._core.dispatch import LaunchPlan
 from ._parallel.sharded import Shard
@@ -83,7 +84,7 @@ def shape_outputs(outputs: Outputs, problem: Problem, plan: LaunchPlan, shard: S
         counted = torch.ones_like(prediction, dtype=torch.bool)
         right = _predicts_likeliest(problem, prediction, shard)
     else:
-        counted = target != problem.options.ignore_index
+        counted = counting.counted(target, problem.options.ignore_index)
         right = (prediction == target) & counted
     count = counted.count_nonzero()
     return loss, RJMFullStats(

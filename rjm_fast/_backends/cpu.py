@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from . import record
-from .interface import Backend, Launch, target_range_error
+from .counting import target_range_error
+from .interface import Backend, Launch, Launcher, Plan
 from .native import BackendUnavailableError, import_extension
 
 # From this size glibc always maps fresh pages, whose faults cost more than the kernel does.
@@ -63,7 +64,10 @@ class CpuBackend(Backend):
             self._kernels.advise_huge_pages(fresh.data_ptr(), fresh.nbytes)
         return fresh
 
-    def run(self, launch: Launch) -> None:
+    def compile(self, plan: Plan) -> Launcher:
+        return self.launch
+
+    def launch(self, launch: Launch) -> None:
         bad_target = self._kernels.launch(record.pack(launch), self._variant, self._parallel_for)
         if bad_target is not None:
             logits, _, _, options, _ = launch.problem

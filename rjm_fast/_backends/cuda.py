@@ -8,7 +8,7 @@ import torch
 
 from .._core import compat
 from . import record
-from .interface import Backend, Launch
+from .interface import Backend, Launch, Launcher, Plan
 from .native import BackendUnavailableError, import_extension
 
 
@@ -117,7 +117,10 @@ class CudaBackend(Backend):
             self._devices[index] = self._kernels.Device(index, self.tuning)
         return self._devices[index]
 
-    def run(self, launch: Launch) -> None:
+    def compile(self, plan: Plan) -> Launcher:
+        return self.launch
+
+    def launch(self, launch: Launch) -> None:
         logits = launch.problem.logits
         index, call = logits.get_device(), record.pack(launch)
         # The module makes the device current; torch's guard puts the caller's back.

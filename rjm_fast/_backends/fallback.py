@@ -10,8 +10,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from . import row_math
-from .interface import Backend, Launch, Options, Problem, RowSums, Stage, real_dtype
+from . import counting, row_math
+from .interface import Backend, Launch, Launcher, Options, Plan, Problem, RowSums, Stage, real_dtype
 
 # On a CPU, temporaries that fit the cache; elsewhere, few launches.
 _CPU_CHUNK_ELEMENTS = 1 << 20
@@ -25,13 +25,14 @@ class FallbackBackend(Backend):
     def describe(self) -> str:
         return "plain PyTorch, any device"
 
-    def run(self, launch: Launch) -> None:
+    def compile(self, plan: Plan) -> Launcher:
+        return self.launch
+
+    def launch(self, launch: Launch) -> None:
         if launch.stage is not Stage.BACKWARD:
             _forward(launch)
         if launch.grad is not None:
             _backward(launch, launch.grad)
-        if launch.next_guess is not None:
-            launch.next_guess.fill_(launch.grad_output)
 
 
 def _cube(tensor: Tensor) -> Tensor:
@@ -126,7 +127,7 @@ def _forward(launch: Launch) -> None:
         return
 
     if options.divisor is None:
-        divisor = row_math.counted_weight(problem)
+        divisor = problem.denominator()
     else:
         divisor = sums.new_zeros(()) + options.divisor
     row_math.write_results(row_math.finish_rows(RowSums(*sums), problem), problem, divisor, launch)
@@ -148,7 +149,7 @@ def _backward(launch: Launch, grad: Tensor) -> None:
         sample_weight = _by_row(problem.sample_weight, logits)
         scales, silent = scales * sample_weight, silent | (sample_weight == 0)
     if not target.is_floating_point():
-        silent = silent | (_by_row(target, logits) == options.ignore_index)
+        silent = silent | ~counting.counted(_by_row(target, logits), options.ignore_index)
     q, _, ce_weight = row_math.mixture_of(options, state.dtype)
 
     for part, chunk in _chunks(problem):

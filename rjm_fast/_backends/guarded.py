@@ -10,7 +10,7 @@ import torch
 
 from .._core import compat
 from .fallback import FallbackBackend
-from .interface import Backend, Launch, Options, Problem
+from .interface import Backend, Launch, Launcher, Options, Plan, Problem
 
 _TRIAL_SHAPE = (5, 1003)
 _TRIAL_TOLERANCE = 1e-4  # relative; ten times the documented bound, which both sides are held to
@@ -65,7 +65,10 @@ class GuardedBackend(Backend):
     def describe(self) -> str:
         return self.current.describe()
 
-    def run(self, launch: Launch) -> None:
+    def compile(self, plan: Plan) -> Launcher:
+        return self.launch
+
+    def launch(self, launch: Launch) -> None:
         while not isinstance(backend := self.current, FallbackBackend):
             try:
                 if backend is not self._proven:

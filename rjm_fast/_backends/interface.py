@@ -8,11 +8,15 @@ from __future__ import annotations
 
 import abc
 import enum
+import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from . import counting
 
 
 class Options(NamedTuple):
@@ -47,6 +51,32 @@ class Problem(NamedTuple):
     def is_soft(self) -> bool:
         """Whether more than one class of a row can have a share of the target."""
         return self.options.label_smoothing > 0 or self.target.dtype is not torch.int64
+
+    def denominator(self) -> Tensor:
+        """Return the counted weight, or for a shard of the classes its part of that."""
+        logits, target, weight, options, _ = self
+        given = target, weight, options.ignore_index, real_dtype(logits.dtype)
+        if not options.class_total:
+            return counting.denominator(*given)
+        classes = range(options.class_start, options.class_start + logits.shape[1])
+        return counting.denominator_of_shard(*given, classes, options.class_total)
+
+    def plan(self, launch: Launch) -> Plan:
+        logits, target, weight, options, sample_weight = self
+        return Plan(
+            "softmax",
+            launch.stage,
+            logits.device,
+            logits.dtype,
+            target.dtype,
+            weight is not None,
+            sample_weight is not None,
+            options.label_smoothing > 0,
+            options.softcap > 0,
+            options.reduce,
+            launch.prediction is not None,
+            launch.entropy is not None,
+        )
 
     def packed(self) -> Problem:
         """Return the problem with contiguous index targets and weights."""
@@ -109,8 +139,25 @@ class Stage(enum.IntEnum):
     SUMS = 3  # writes sums and prediction, and the moment to entropy if that is given
 
 
+class Plan(NamedTuple):
+    """The structure of a launch. Sizes, strides, addresses and numbers come with each `Launch`."""
+
+    loss: str  # each loss has a class of plan of its own, and tuples compare by their fields alone
+    stage: Stage
+    device: torch.device
+    dtype: torch.dtype
+    target_dtype: torch.dtype
+    has_weight: bool
+    has_sample_weight: bool
+    smoothed: bool
+    capped: bool
+    reduce: bool
+    has_prediction: bool
+    has_entropy: bool
+
+
 class Launch(NamedTuple):
-    """One piece of work on at least one row, with every output allocated and uninitialised."""
+    """One piece of work, with every output allocated and uninitialised."""
 
     stage: Stage
     problem: Problem
@@ -125,33 +172,18 @@ class Launch(NamedTuple):
     grad_output: float | Tensor = 1.0  # a real tensor is 0-d, or contiguous with one value a row
     # BACKWARD only, with a 0-d grad_output. `grad` holds the gradient for this value, so nothing is
     # written to it if the two are equal and not 0.
-    guess: float | Tensor | None = None
-    next_guess: Tensor | None = None  # only with a guess: 0-d and real, it receives grad_output
-    # For a backend's own use. Launches that share it and their stage differ only in their
-    # addresses, in grad_output and guess (0-d tensors or numbers), and in whether they have
-    # row_loss and next_guess.
-    notes: dict[Any, Any] | None = None
+    guess: float | None = None
+
+
+Launcher = Callable[[Launch], None]
 
 
 def real_dtype(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype is torch.float64 else torch.float32
 
 
-def check_target_range(target: Tensor, classes: int, ignore_index: int) -> None:
-    bad = ((target < 0) | (target >= classes)) & (target != ignore_index)
-    if bad.any():
-        raise target_range_error(int(target[bad][0]), classes, ignore_index)
-
-
-def target_range_error(value: int, classes: int, ignore_index: int) -> IndexError:
-    return IndexError(
-        f"target {value} is out of bounds for {classes} classes: expected a value in "
-        f"[0, {classes}) or ignore_index ({ignore_index})"
-    )
-
-
 class Backend(abc.ABC):
-    """Allocates the outputs of each stage, and leaves `run` to fill them.
+    """Compiles a launcher for each plan, and runs launches on them.
 
     A target out of range raises `IndexError` for CPU tensors. Elsewhere it counts with weight 1,
     and its row gets a NaN loss and gradient. A divisor of 0 gives a NaN loss and a zero gradient.
@@ -159,13 +191,18 @@ class Backend(abc.ABC):
     """
 
     name: str
-    # Whether `run` is trusted with CPU targets that nobody has checked.
+    # Whether its launchers are trusted with CPU targets that nobody has checked.
     takes_unchecked_targets = False
     # Whether backward does next to nothing when `Launch.guess` was right.
     skips_right_guess = True
 
     @abc.abstractmethod
-    def run(self, launch: Launch) -> None: ...
+    def compile(self, plan: Any) -> Launcher:
+        """Return what runs this plan's launches, each of which has at least one logit.
+
+        Raises:
+            BackendUnavailableError: It has no kernel for this loss.
+        """
 
     @abc.abstractmethod
     def describe(self) -> str:
@@ -182,17 +219,29 @@ class Backend(abc.ABC):
     def new_gradient(self, logits: Tensor) -> Tensor:
         return self.prepare(torch.empty_like(logits))
 
+    @functools.cached_property
+    def launchers(self) -> dict[Any, Launcher]:
+        return {}
+
+    def run(self, launch: Launch) -> None:
+        problem = launch.problem
+        if not problem.logits.numel():
+            return _run_empty(launch)
+        if not self.takes_unchecked_targets and problem.logits.is_cpu:
+            _check_targets(problem)
+        plan = problem.plan(launch)
+        launcher = self.launchers.get(plan)
+        if launcher is None:
+            launcher = self.launchers[plan] = self.compile(plan)
+        return launcher(launch)
+
     def forward(
-        self,
-        problem: Problem,
-        extras: Extras = NO_EXTRAS,
-        notes: dict[Any, Any] | None = None,
-        out: Result | None = None,
+        self, problem: Problem, extras: Extras = NO_EXTRAS, out: Result | None = None
     ) -> Result:
         """Return the loss, and the row statistics from which `backward` works."""
-        return self._loss(
-            Stage.FORWARD, problem, out or new_result(problem, extras), None, 1.0, notes
-        )
+        result = out or new_result(problem, extras)
+        self.run(Launch(Stage.FORWARD, problem, *result))
+        return result
 
     def step(
         self,
@@ -200,80 +249,52 @@ class Backend(abc.ABC):
         grad: Tensor,
         grad_output: float | Tensor = 1.0,
         extras: Extras = NO_EXTRAS,
-        notes: dict[Any, Any] | None = None,
         out: Result | None = None,
     ) -> Result:
         """Do `forward` and `backward` in one visit to each row."""
         result = out or new_result(problem, extras)
-        return self._loss(Stage.STEP, problem, result, grad, grad_output, notes)
+        self.run(Launch(Stage.STEP, problem, *result, None, grad, grad_output))
+        return result
 
     def backward(
         self,
         problem: Problem,
-        state: Tensor,
+        state: Tensor | None,
         prediction: Tensor | None,
         grad: Tensor,
         grad_output: float | Tensor,
-        guess: float | Tensor | None = None,
-        next_guess: Tensor | None = None,
-        notes: dict[Any, Any] | None = None,
+        guess: float | None = None,
     ) -> None:
         """Write the gradient, unless `grad` holds it already: see `Launch.guess`."""
-        self._check_targets(problem)
-        if grad.numel():
-            self.run(
-                Launch(
-                    Stage.BACKWARD,
-                    problem,
-                    state=state,
-                    prediction=prediction,
-                    grad=grad,
-                    grad_output=grad_output,
-                    guess=guess,
-                    next_guess=next_guess,
-                    notes=notes,
-                )
-            )
+        saved = None, state, None, prediction, None, None, None
+        self.run(Launch(Stage.BACKWARD, problem, *saved, grad, grad_output, guess))
 
     def sums(self, problem: Problem, with_moment: bool = False) -> tuple[Tensor, Tensor]:
         """Return the stacked `RowSums` (unspecified for ignored rows) and the prediction."""
         logits = problem.logits
-        self._check_targets(problem)
         prediction = logits.new_empty(positions_of(logits), dtype=torch.int64)
         shape = (len(RowSums._fields), prediction.numel())
         sums = logits.new_empty(shape, dtype=real_dtype(logits.dtype))
         moment = sums[-1] if with_moment else None
         if moment is None:
             sums[-1] = 0.0
-        if prediction.numel():
-            self.run(
-                Launch(Stage.SUMS, problem, prediction=prediction, entropy=moment, sums=sums[:-1])
-            )
+        self.run(Launch(Stage.SUMS, problem, prediction=prediction, entropy=moment, sums=sums[:-1]))
         return sums, prediction
 
-    def _check_targets(self, problem: Problem) -> None:
-        logits, target, _, options, _ = problem
-        if not self.takes_unchecked_targets and target.is_cpu and target.dtype is torch.int64:
-            check_target_range(target, options.class_total or logits.shape[1], options.ignore_index)
 
-    def _loss(
-        self,
-        stage: Stage,
-        problem: Problem,
-        result: Result,
-        grad: Tensor | None,
-        grad_output: float | Tensor,
-        notes: dict[Any, Any] | None,
-    ) -> Result:
-        self._check_targets(problem)
-        if problem.logits.numel():
-            self.run(Launch(stage, problem, *result, None, grad, grad_output, None, None, notes))
-        else:
-            result.state.zero_()
-            result.loss.zero_()
-            divisor = problem.options.divisor
-            result.loss.div_(0.0 if divisor is None else divisor)
-        return result
+def _check_targets(problem: Any) -> None:
+    if isinstance(problem, Problem) and problem.target.dtype is torch.int64:
+        logits, target, _, options, _ = problem
+        classes = options.class_total or logits.shape[1]
+        counting.check_target_range(target, classes, options.ignore_index)
+
+
+def _run_empty(launch: Launch) -> None:
+    if launch.state is not None and launch.stage is not Stage.BACKWARD:
+        launch.state.zero_()
+    if launch.loss is not None:
+        divisor = launch.problem.options.divisor
+        launch.loss.zero_().div_(0.0 if divisor is None else divisor)
 
 
 def positions_of(logits: Tensor) -> tuple[int, ...]:

@@ -11,9 +11,7 @@ from torch import Tensor
 from .interface import Launch
 
 VERSION = 2  # kCallVersion
-_ADDRESSES = struct.Struct("=20Q")
-_NUMBERS = struct.Struct("=22q9d")  # integers, then reals
-RECORD = struct.Struct(_ADDRESSES.format + _NUMBERS.format[1:])
+RECORD = struct.Struct("=20Q22q9d")  # addresses, integers and reals
 
 _DTYPES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 3}
 _NO_STRIDES = (0, 0, 0)
@@ -42,7 +40,7 @@ def tensors_of(launch: Launch) -> tuple[Any, ...]:
         options.ce_weight,
         options.divisor,
         launch.grad_output,
-        launch.guess,
+        None,
         launch.loss,
         launch.state,
         launch.nll,
@@ -51,7 +49,7 @@ def tensors_of(launch: Launch) -> tuple[Any, ...]:
         launch.row_loss,
         launch.sums,
         launch.grad,
-        launch.next_guess,
+        None,
         None,  # the workspace, which the CUDA module puts in
     )
 
@@ -91,15 +89,5 @@ def numbers_of(launch: Launch) -> tuple[Any, ...]:
 
 
 def pack(launch: Launch) -> bytes:
-    notes, grad_output, guess = launch.notes, launch.grad_output, launch.guess
-    varying = (
-        grad_output if type(grad_output) is float else None,
-        guess if type(guess) is float else None,
-    )
-    noted = notes.get(launch.stage) if notes else None
-    if noted is None or noted[0] != varying:
-        noted = varying, _NUMBERS.pack(*numbers_of(launch))
-        if notes is not None:
-            notes[launch.stage] = noted
-    addresses = [0 if x is None or type(x) is float else x.data_ptr() for x in tensors_of(launch)]
-    return _ADDRESSES.pack(*addresses) + noted[1]
+    addresses = [x.data_ptr() if isinstance(x, Tensor) else 0 for x in tensors_of(launch)]
+    return RECORD.pack(*addresses, *numbers_of(launch))

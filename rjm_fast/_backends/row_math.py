@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from . import counting
 from .interface import Launch, Options, Problem, RowSums, real_dtype
 
 
@@ -94,29 +95,9 @@ def settle_rows(
     rows: FinishedRows, target: Tensor, classes: int, ignore_index: int
 ) -> FinishedRows:
     """Zero the ignored rows, and make NaN of those whose index target is out of range."""
-    ignored = target == ignore_index
-    bad = (target < 0) | (target >= classes)
+    ignored = ~counting.counted(target, ignore_index)
+    bad = counting.out_of_range(target, classes, ignore_index)
     return FinishedRows(*(x.masked_fill(bad, torch.nan).masked_fill(ignored, 0.0) for x in rows))
-
-
-def counted_weight(problem: Problem) -> Tensor:
-    """Return the denominator of a mean, or for a shard of the classes its part of that."""
-    logits, target, weight, options, _ = problem
-    real, classes, first = real_dtype(logits.dtype), logits.shape[1], options.class_start == 0
-    if target.is_floating_point():
-        rows = logits.shape[0] * (logits.shape[2] if logits.dim() == 3 else 1)
-        return logits.new_full((), rows if first else 0, dtype=real)
-    counted = target != options.ignore_index
-    local = target - options.class_start
-    here = counted & (local >= 0) & (local < classes)
-    if weight is None or classes == 0:
-        share = here.sum().to(real)
-    else:
-        share = torch.where(here, weight[local.clamp(0, classes - 1)], 0.0).sum()
-    if first:
-        bad = counted & ((target < 0) | (target >= (options.class_total or classes)))
-        share = share + bad.sum()
-    return share
 
 
 def write_results(rows: FinishedRows, problem: Problem, divisor: Tensor, into: Launch) -> None:
@@ -127,12 +108,12 @@ def write_results(rows: FinishedRows, problem: Problem, divisor: Tensor, into: L
     if not target.is_floating_point():
         classes, flat = options.class_total or logits.shape[1], target.view(-1)
         rows = settle_rows(rows, flat, classes, options.ignore_index)
-        bad = ((flat < 0) | (flat >= classes)) & (flat != options.ignore_index)
+        bad = counting.out_of_range(flat, classes, options.ignore_index)
     losses = rows.loss
     if sample_weight is not None:
         losses = product(sample_weight.view(-1), losses)
         if bad is not None:
-            losses = losses.masked_fill(flat == options.ignore_index, 0.0)
+            losses = torch.where(counting.counted(flat, options.ignore_index), losses, 0.0)
             losses = losses.masked_fill(bad, torch.nan)
     into.loss.view(-1).copy_(divide(losses.sum(), divisor) if options.reduce else losses)
     into.state[:-1] = rows.state.view(-1)

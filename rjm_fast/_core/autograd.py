@@ -103,7 +103,7 @@ def _kernel_gradient(
         if notes is None:
             like = guessed.grad
             checks.recheck_tensor("input", logits, like.shape, like.dtype, like.device)
-        return guess.correct(guessed, problem, backend, state, pivots, grad_output, notes)
+        return guess.correct(guessed, problem, backend, state, pivots, grad_output)
     if context.overwrites and not (compat.is_graph_retained() or memory.overlaps_itself(logits)):
         torch.autograd.graph.increment_version(logits)
         grad = logits.detach()
@@ -121,10 +121,10 @@ class FusedLoss(torch.autograd.Function):
         wanted = logits.requires_grad and not (overwrites or hooked)
         if wanted and (guessed := guess.prepare(problem, backend)):
             guesses = [guessed]
-            result = backend.step(problem, guessed.grad, guessed.grad_output, extras, plan.notes)
+            result = backend.step(problem, guessed.grad, guessed.grad_output, extras)
         else:
             guesses = []
-            result = backend.forward(problem, extras, plan.notes)
+            result = backend.forward(problem, extras)
         # A plan that can be reused has no tensors among its options.
         watches = watch_unsaved(problem, hooked) if hooked or plan.notes is None else None
         saved = _Saved(problem.options, backend.name, guesses, overwrites, watches, plan)
@@ -215,7 +215,7 @@ def loss(problem: Problem, plan: LaunchPlan, route: Route, backend: Backend | No
         return _outputs(_by_operator(problem, extras, name, may_guess))
     backend = backend or pick(name, logits.device)
     if not (of_logits or extras.row_loss):
-        return _outputs(backend.forward(problem, extras, plan.notes))
+        return _outputs(backend.forward(problem, extras))
     hooked = compat.has_saved_tensor_hooks()
     overwrites = inplace and not hooked and memory.may_overwrite(logits)
     call = (problem, plan, backend, extras, overwrites, hooked)

@@ -11,14 +11,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._backends import row_math
+from .._backends import counting, row_math
 from .._backends.interface import (
     NO_EXTRAS,
     Extras,
     Options,
     Outputs,
     Problem,
-    check_target_range,
     real_dtype,
 )
 from . import compat, memory
@@ -73,13 +72,13 @@ def check_targets(problem: Problem) -> None:
     if target.is_cpu and target.dtype is torch.int64 and not compat.is_tracing():
         values = torch.func.debug_unwrap(target)  # under vmap, every example's targets
         if memory.is_readable("target", values):
-            check_target_range(values, logits.shape[1], options.ignore_index)
+            counting.check_target_range(values, logits.shape[1], options.ignore_index)
 
 
 def divisor_of(problem: Problem) -> Tensor:
     logits, divisor = problem.logits, problem.options.divisor
     if divisor is None:
-        return row_math.counted_weight(problem)
+        return problem.denominator()
     return logits.new_zeros((), dtype=real_dtype(logits.dtype)) + divisor
 
 
@@ -102,7 +101,7 @@ def expand_rows(problem: Problem) -> Rows:
         given = target.to(logits.dtype)
     else:
         index = target.unsqueeze(1)
-        ignored = index == options.ignore_index
+        ignored = ~counting.counted(index, options.ignore_index)
         silent = silent | ignored
         given = (torch.arange(classes, device=logits.device).view(along_classes) == index).to(
             logits.dtype
@@ -125,7 +124,9 @@ def expand_rows(problem: Problem) -> Rows:
 def reduce_rows(losses: Tensor, divisor: Tensor, problem: Problem) -> Tensor:
     """Weigh the rows' losses, zero the ignored ones, and reduce as the options ask."""
     logits, target, _, options, sample_weight = problem
-    ignored = None if target.is_floating_point() else target == options.ignore_index
+    ignored = (
+        None if target.is_floating_point() else ~counting.counted(target, options.ignore_index)
+    )
     if sample_weight is not None:
         dropped = (sample_weight == 0) & ~losses.isfinite()
         if ignored is not None:
@@ -174,7 +175,7 @@ def evaluate(problem: Problem, extras: Extras = NO_EXTRAS) -> Outputs:
         log_p = rows.log_p.detach()
         entropy = row_math.product(log_p.exp().masked_fill(rows.masked, 0.0), -log_p).sum(1)
         if not target.is_floating_point():
-            entropy = entropy.masked_fill(target == options.ignore_index, 0.0)
+            entropy = torch.where(counting.counted(target, options.ignore_index), entropy, 0.0)
     return loss, _cross_entropy(rows.given, rows, options).detach(), logits.argmax(1), entropy
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ class History:
     """The grad_output values of one kind of call."""
 
     def __init__(self) -> None:
-        self.guess: float | Tensor = 1.0
+        self.guess = 1.0
         self._last: float | None = None
 
     def note(self, value: float) -> None:
@@ -38,7 +38,7 @@ histories: dict[Hashable, History] = {}
 
 class Guessed(NamedTuple):
     grad: Tensor
-    grad_output: float | Tensor
+    grad_output: float
     history: History
 
 
@@ -89,16 +89,7 @@ def correct(
     state: Tensor,
     pivots: Tensor | None,
     grad_output: Tensor,
-    notes: dict[Any, Any] | None = None,
 ) -> Tensor:
     """Write the gradient again, unless the kernel finds that the guess was right."""
-    # A new tensor each time, because earlier calls still hold theirs.
-    learns = not (is_on_host(grad_output) or _is_capturing(grad_output)) and guessed.grad.numel()
-    next_guess = torch.empty_like(grad_output) if learns else None
-    grad = guessed.grad
-    backend.backward(
-        problem, state, pivots, grad, grad_output, guessed.grad_output, next_guess, notes
-    )
-    if next_guess is not None:
-        guessed.history.guess = next_guess
-    return grad
+    backend.backward(problem, state, pivots, guessed.grad, grad_output, guessed.grad_output)
+    return guessed.grad

@@ -13,12 +13,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._backends import row_math
+from .._backends.counting import check_target_range
 from .._backends.interface import (
     Backend,
     Extras,
     Problem,
     Result,
-    check_target_range,
     real_dtype,
     state_size,
 )
@@ -269,7 +269,7 @@ def _sort_rows(head: Head, extras: Extras) -> tuple[Tensor | int, Tensor | int]:
 def _counted_weight(problem: Problem) -> Tensor:
     logits, target, weight, options, _ = problem
     if weight is not None or target.is_floating_point():
-        return row_math.counted_weight(problem)
+        return problem.denominator()
     # A sum of booleans would take a third launch, to convert them.
     counted = torch.empty_like(target, dtype=real_dtype(logits.dtype))
     return torch.ne(target, options.ignore_index, out=counted).sum()

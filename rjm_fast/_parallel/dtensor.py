@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from .._backends import row_math
-from .._backends.interface import check_target_range, real_dtype
+from .._backends import counting, row_math
+from .._backends.interface import real_dtype
 from .._core import checks
 from .._core.compat import wait_for_collective
 from .._core.options import check_values, for_kernels
@@ -123,7 +123,7 @@ def _run(
     rows_are_sharded = any(dim is not None for dim in layout.row_dims)
     if rows_are_sharded and like.is_cpu and not target.is_floating_point():
         # Otherwise only the ranks with that row would raise, and the rest would wait for them.
-        check_target_range(_whole(target).long(), layout.classes, checked.ignore_index)
+        counting.check_target_range(_whole(target).long(), layout.classes, checked.ignore_index)
     local["target"] = layout.local(target, class_dim if target.is_floating_point() else None, True)
     if weight is not None:
         weight = checks.check_weight(weight, layout.classes, like)
@@ -145,8 +145,7 @@ def _run(
             counted = torch.ones_like(loss, dtype=real_dtype(loss.dtype))
             if not target.is_floating_point():
                 index = local["target"].long()
-                counted = counted if weight is None else weight[index.clamp(0, len(weight) - 1)]
-                counted = counted.masked_fill(index == checked.ignore_index, 0.0)
+                counted = counting.shares(index, weight, checked.ignore_index, counted.dtype)
             divisor = layout.total(counted, positions)
         divisor = loss.new_zeros(()) + checks.to_real_on_device_of(divisor, loss)
         loss = layout.total(loss, positions) * row_math.inverse_of(divisor)

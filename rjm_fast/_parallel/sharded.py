@@ -13,12 +13,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._backends import row_math
+from .._backends.counting import out_of_range, target_range_error
 from .._backends.interface import (
     NO_EXTRAS,
     Backend,
     Extras,
     Launch,
+    Launcher,
     Options,
+    Plan,
     Problem,
     Result,
     RowSums,
@@ -26,7 +29,6 @@ from .._backends.interface import (
     new_result,
     positions_of,
     real_dtype,
-    target_range_error,
 )
 
 
@@ -84,14 +86,14 @@ def agree(problem: Problem, shard: Shard) -> Agreement:
     any_bad = a_bad_value = checksum = zero
     if target.dtype is torch.int64 and rows:
         flat = target.view(-1)
-        bad = ((flat < 0) | (flat >= shard.total)) & (flat != options.ignore_index)
+        bad = out_of_range(flat, shard.total, options.ignore_index)
         any_bad = bad.any().long()
         a_bad_value = flat.gather(0, bad.byte().argmax(0, keepdim=True)).squeeze(0)
         checksum = (flat * torch.arange(1, rows + 1, device=flat.device)).sum()
     if sample_weight is not None:  # a head leaves out the rows of weight 0, on all ranks alike
         zeros = sample_weight.view(-1) == 0
         checksum = checksum + (zeros * torch.arange(1, rows + 1, device=zeros.device) ** 2).sum()
-    share = row_math.counted_weight(problem).detach().double().view(torch.int64)
+    share = problem.denominator().detach().double().view(torch.int64)
     numbers = [zero + n for n in (rows, shard.start, logits.shape[1], shard.total)]
     table = _gather(torch.stack([share, any_bad, a_bad_value, checksum, *numbers]), shard.group)
     shares, any_bad, a_bad_value, checksum, counts, starts, sizes, totals = table.t().contiguous()
@@ -163,8 +165,8 @@ class ShardedBackend(Backend):
     def prepare(self, fresh: Tensor) -> Tensor:
         return self.local.prepare(fresh)
 
-    def run(self, launch: Launch) -> None:
-        self.local.run(launch)  # the backward stage, which needs no other rank
+    def compile(self, plan: Plan) -> Launcher:
+        return self.local.run  # the backward stage, which needs no other rank
 
     def step(
         self,
@@ -172,7 +174,6 @@ class ShardedBackend(Backend):
         grad: Tensor,
         grad_output: float | Tensor = 1.0,
         extras: Extras = NO_EXTRAS,
-        notes: dict[Any, Any] | None = None,
         out: Result | None = None,
     ) -> Result:
         result = self.forward(problem, extras, out=out)
@@ -183,7 +184,6 @@ class ShardedBackend(Backend):
         self,
         problem: Problem,
         extras: Extras = NO_EXTRAS,
-        notes: dict[Any, Any] | None = None,
         out: Result | None = None,
     ) -> Result:
         _, target, _, options, _ = problem

@@ -125,20 +125,17 @@ def test_a_masked_target_near_q_zero(kernel, shape, q):
 def test_a_guess_changes_no_bit(kernel, shape, dtype):
     logits, target, _ = case(kernel, shape, dtype=dtype)
     problem = problem_of(logits, target)
-    grad_output, wrong = torch.tensor([0.3, 1.7], device=kernel.device)
+    grad_output, wrong = torch.tensor(0.3, device=kernel.device), 1.75
     right, missed = torch.empty_like(logits), torch.empty_like(logits)
     kernel.backend.step(problem, right, grad_output)
     state = kernel.backend.step(problem, missed, wrong).state
-    next_guess = torch.zeros_like(wrong)
-    kernel.backend.backward(problem, state, None, missed, grad_output, wrong, next_guess)
+    kernel.backend.backward(problem, state, None, missed, grad_output, wrong)
     assert_same(missed, right)
-    assert_same(next_guess, grad_output)
 
     if kernel.name != "torch":  # which cannot branch on a device's value
-        kept, next_guess = torch.full_like(logits, 5), torch.zeros_like(wrong)
-        kernel.backend.backward(problem, state, None, kept, wrong, float(wrong), next_guess)
+        kept = torch.full_like(logits, 5)
+        kernel.backend.backward(problem, state, None, kept, grad_output.fill_(wrong), wrong)
         assert (kept == 5).all()
-        assert_same(next_guess, wrong)
 
 
 @pytest.mark.parametrize("shape", MAIN_SHAPES, ids=str)

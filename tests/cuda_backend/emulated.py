@@ -138,7 +138,7 @@ class EmulatedCuda(Emulated, CudaBackend):
             super().__init__(tuning or LaunchTuning())
         self.gpu, self.order, self.runtime = gpu, order, FakeRuntime(self)
 
-    def run(self, launch):
+    def launch(self, launch):
         guarded = []
 
         @contextlib.contextmanager
@@ -157,7 +157,7 @@ class EmulatedCuda(Emulated, CudaBackend):
                 lambda index: STREAM if guarded == [index] else 0,
             ),
         ):
-            super().run(launch)
+            super().launch(launch)
             self.config = self._open(DEVICE).config(record.pack(launch))
 
     def launch_config(self, logits, **options):

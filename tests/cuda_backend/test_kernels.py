@@ -168,16 +168,6 @@ def test_sample_weights_and_extras_in_each_form(tiny, form, name):
 
 
 @forms
-def test_a_guess_that_is_also_the_next_guess_is_not_trusted(tiny, form):
-    logits, target, _ = make_case(FORMS[form])
-    backend, problem = tiny.backend, problem_of(logits, target)
-    grad, guess, grad_output = torch.empty_like(logits), torch.tensor(2.0), torch.tensor(3.0)
-    state = backend.step(problem, grad, guess).state
-    backend.backward(problem, state, None, grad, grad_output, guess, guess)
-    assert_same((grad, guess), (tiny.step(logits, target, grad_scale=3.0)[1], grad_output))
-
-
-@forms
 @pytest.mark.parametrize("name", ["default", "probabilities"])
 def test_backward_in_place_with_a_grad_output_for_each_row(tiny, form, name):
     logits, target, _ = make_case(FORMS[form], options=OPTIONS[name])

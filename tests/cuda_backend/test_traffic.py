@@ -95,12 +95,12 @@ def test_a_steady_grad_output_takes_one_read_and_one_write(emulate, shape):
     backend = emulate(H100._replace(multiprocessors=1)).backend
     logits, target = torch.randn(shape), torch.randint(shape[1], (shape[0], *shape[2:]))
     problem = problem_of(logits, target, sample_weight=torch.rand(target.shape) + 0.5)
-    grad, guess, passes = torch.empty_like(logits), torch.tensor(1.0), []
+    grad, guess, passes = torch.empty_like(logits), 1.0, []
     for grad_output in torch.tensor([1.0, 1.0000001, 0.25, 0.25, -65536.0, -65536.0, 0.0, 0.0]):
         state, step = backend.step(problem, grad, guess).state, _traffic(backend)
-        next_guess, launches = torch.empty(()), len(backend.kernels)
-        backend.backward(problem, state, None, grad, grad_output, guess, next_guess)
-        guess, backward = next_guess, _traffic(backend)
+        launches = len(backend.kernels)
+        backend.backward(problem, state, None, grad, grad_output, guess)
+        guess, backward = float(grad_output), _traffic(backend)
         assert launches + len(backend.kernels) == 3
         assert step.read + backward.read == step.written + backward.written
         passes.append((step.read + backward.read) / logits.nbytes)

@@ -16,7 +16,8 @@ import pytest
 from torch import Tensor
 
 from rjm_fast._backends import record
-from rjm_fast._backends.interface import Backend, Stage, target_range_error
+from rjm_fast._backends.counting import target_range_error
+from rjm_fast._backends.interface import Backend, Stage
 
 HERE = Path(__file__).resolve().parent
 SANITIZE = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
@@ -53,7 +54,10 @@ class RemoteBackend(Backend):
             self.errors.close()
             self.process = None
 
-    def run(self, launch):
+    def compile(self, plan):
+        return self.launch
+
+    def launch(self, launch):
         failed, bad_target = self.exchange(launch)[:2]
         if failed:
             logits, _, _, options, _ = launch.problem
@@ -63,7 +67,7 @@ class RemoteBackend(Backend):
     def exchange(self, launch, extra=()):
         """Have the child serve a launch; return the integers that its handler gave."""
         tensors = [x if isinstance(x, Tensor) else None for x in record.tensors_of(launch)]
-        outputs = [launch.grad, launch.next_guess]
+        outputs = [launch.grad]
         if launch.stage is not Stage.BACKWARD:
             outputs += [launch.loss, launch.state, launch.nll, launch.prediction, launch.sums]
             outputs += [launch.entropy, launch.row_loss]

@@ -45,7 +45,7 @@ class Emulated:
     def memory_of(self, launch):
         """Open the launch's tensors to `execute`, and those that the backend allocates for it."""
         self._memory, self.kernels = Memory(), []
-        outputs = {"grad", "next_guess", *(() if launch.stage is Stage.BACKWARD else _RESULTS)}
+        outputs = {"grad", *(() if launch.stage is Stage.BACKWARD else _RESULTS)}
         given = launch.problem._asdict() | launch.problem.options._asdict() | launch._asdict()
         for name, tensor in given.items():
             if isinstance(tensor, torch.Tensor):

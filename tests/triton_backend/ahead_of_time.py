@@ -81,7 +81,10 @@ class Compiler(runners.Runner, Backend):
     def describe(self):
         return str(self.target)
 
-    def run(self, launch):
+    def compile(self, plan):
+        return self.launch
+
+    def launch(self, launch):
         self.queue.submit(launch)
 
     def launcher(self, name, spec):
@@ -102,7 +105,7 @@ class Compiler(runners.Runner, Backend):
         print(json.dumps({"workload": self.label, "kernel": name, **report, "spec": vars(spec)}))
         return lambda programs, args: None
 
-    def compile(self, label, workload):
+    def examine(self, label, workload):
         self.label = label
         shape, dtype, flags = workload.shape, getattr(torch, workload.dtype), workload.flags.split()
         # Nothing touches these pages, so they take no memory.
@@ -159,7 +162,7 @@ def main():
         draw = random.Random(chosen.seed)
         workloads = {str(x): x for x in (_random_workload(draw) for _ in range(chosen.random))}
     for label, workload in workloads.items():
-        compiler.compile(label, workload)
+        compiler.examine(label, workload)
 
 
 if __name__ == "__main__":

@@ -65,7 +65,7 @@ class EmulatedTriton(Emulated, TritonBackend):
     def _open(self, index):
         return Queue(self, self.tuning)
 
-    def run(self, launch):
+    def launch(self, launch):
         with self.memory_of(launch):
             self._queue(-1).submit(launch)
 

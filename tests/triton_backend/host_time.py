@@ -28,7 +28,7 @@ def measure():
     mock_gpu.current.append(1)
     torch.Tensor.is_cpu = False  # so that nothing is decided from a tensor's values
     TritonBackend.refusal = lambda *_: None
-    TritonBackend.run = lambda backend, launch: backend._queue(1).submit(launch)
+    TritonBackend.launch = lambda backend, launch: backend._queue(1).submit(launch)
     logits = torch.empty(512, 50257, dtype=torch.bfloat16, requires_grad=True)
     target = torch.zeros(512, dtype=torch.int64)
 

@@ -10,7 +10,6 @@ from ..conformance import test_contract, test_extremes, test_values
 from ..problems import problem_of
 from ..reference import assert_close, expect
 from ..samples import OPTIONS, make_case
-from ..subjects.subject import assert_same
 from .forms import CASES, describe, each_case
 
 # Forms that combine partials, where masks, NaN and ties each need care of their own.
@@ -119,17 +118,12 @@ def test_the_losses_of_more_tiles_than_one_step_adds(small):
     assert small.schedules[0].tiles > 8 * small.schedules[0].spec.threads
 
 
-@pytest.mark.parametrize(
-    ("guessed", "value", "same_tensor"),
-    [(1.0, 3.0, False), (1.0, 3.0, True), (0.0, -0.0, False), (torch.nan, 3.0, False)],
-)
-def test_a_guess_that_cannot_stand(small, guessed, value, same_tensor, monkeypatch):
+@pytest.mark.parametrize(("guess", "value"), [(1.0, 3.0), (0.0, -0.0), (torch.nan, 3.0)])
+def test_a_guess_that_cannot_stand(small, guess, value, monkeypatch):
     monkeypatch.setattr(launches, "_IDLE_PROGRAMS_PER_PROCESSOR", 1)  # so that programs loop
     logits, target, _ = CASES["streamed"].make(device=small.device)
     problem, grad = problem_of(logits, target), torch.full_like(logits, 7.0)
     state = small.backend.forward(problem).state
-    grad_output, guess, next_guess = torch.tensor([value, guessed, 9.0], device=small.device)
-    next_guess = guess if same_tensor else next_guess
-    small.backend.backward(problem, state, None, grad, grad_output, guess, next_guess)
+    grad_output = torch.tensor(value, device=small.device)
+    small.backend.backward(problem, state, None, grad, grad_output, guess)
     assert_close(grad, expect(logits, target, value).grad)
-    assert_same(next_guess, grad_output)

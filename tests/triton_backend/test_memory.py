@@ -28,14 +28,14 @@ def test_traffic_and_launches(kernel, case):
     backend, (logits, target, _) = kernel.backend, case.make()
     problem = problem_of(logits, target.clamp(min=0), sample_weight=torch.rand(target.shape) + 1)
     grad = torch.empty_like(logits)
-    guess, steady, changed, next_guess = torch.tensor([0.3, 0.3, 1024.0, 0.0])
+    guess, (steady, changed) = 0.25, torch.tensor([0.25, 1024.0])
     state = backend.step(problem, grad, guess).state
     assert_passes(backend, logits, case.reads, 1)
     assert len(backend.kernels) <= 2
     for grad_output, passes in [(steady, 0), (changed, 1)]:
-        backend.backward(problem, state, None, grad, grad_output, guess, next_guess)
+        backend.backward(problem, state, None, grad, grad_output, guess)
         assert_passes(backend, logits, passes, passes)
-        assert len(backend.kernels) == 1 and next_guess == grad_output
+        assert len(backend.kernels) == 1
 
 
 def assert_passes(backend, logits, reads, writes):

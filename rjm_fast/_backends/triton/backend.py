@@ -7,7 +7,7 @@ import re
 
 import torch
 
-from ..interface import Backend, Launch
+from ..interface import Backend, Launch, Launcher, Plan
 from ..native import BackendUnavailableError
 from .launches import Queue
 from .tuning import DEFAULT, Tuning
@@ -67,7 +67,10 @@ class TritonBackend(Backend):
         queue = self._queue(torch.cuda.current_device() if device.index is None else device.index)
         return queue if isinstance(queue, str) else None
 
-    def run(self, launch: Launch) -> None:
+    def compile(self, plan: Plan) -> Launcher:
+        return self.launch
+
+    def launch(self, launch: Launch) -> None:
         logits = launch.problem.logits
         index = logits.get_device()
         # Kernels get bare addresses, so nothing after this would notice the wrong kind of memory.

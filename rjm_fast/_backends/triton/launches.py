@@ -87,14 +87,7 @@ class Queue:
     def submit(self, launch: Launch) -> None:
         logits, target, weight, options, _ = launch.problem
         logits_at, target_at, grad_at = logits.data_ptr(), target.data_ptr(), _address(launch.grad)
-        skews = logits_at % VECTOR_BYTES, target_at % VECTOR_BYTES, grad_at % VECTOR_BYTES
-        notes, key = launch.notes, (self, launch.stage, skews)
-        prepared = notes.get(key) if notes else None
-        if prepared is None:
-            prepared = self._prepare(launch)
-            if notes is not None:
-                notes[key] = prepared
-        kernels, layouts, sizes, scalars, divisor, grid, workspace_size = prepared
+        kernels, layouts, sizes, scalars, divisor, grid, workspace_size = self._prepare(launch)
         logits_view, target_view = _view(logits_at, layouts[0]), _view(target_at, layouts[1])
         workspace = _NO_WORKSPACE
         if workspace_size:
@@ -187,8 +180,6 @@ def _workspace(first: int, real_bytes: int, tiles: int, reduces: bool) -> Worksp
 def _scaling(launch: Launch, divisor: tuple[float, int]) -> Scaling:
     grad_output, grad_output_at = number_and_address(launch.grad_output)
     guess, guess_at = (0.0, 0) if launch.guess is None else number_and_address(launch.guess)
-    if guess_at and guess_at == _address(launch.next_guess):
-        guess_at = 0  # one program would overwrite the guess while the others still compare it
     return Scaling(
         _address(launch.problem.sample_weight),
         *divisor,
@@ -211,6 +202,6 @@ def _outputs(launch: Launch, grad: View) -> Outputs:
         launch.entropy,
         launch.row_loss,
         launch.sums,
-        launch.next_guess,
+        None,
     )
     return Outputs(grad, *[0 if x is None else x.data_ptr() for x in tensors])
