@@ -3,54 +3,17 @@
 #include <algorithm>
 #include <atomic>
 #include <limits>
-#include <memory>
-#include <new>
-#include <numeric>
-#include <stdexcept>
 
 namespace rjm {
 namespace {
 
-// Less work than this is not worth waking a thread for.
-constexpr int64_t kLogitsPerTask = 1 << 14, kTargetsPerTask = 1 << 15;
-constexpr int64_t kMostTasks = 4096, kMostThreads = 1024;
+constexpr int64_t kTargetsPerTask = 1 << 15, kMostThreads = 1024;
 
-// Tests lower these two.
-#ifndef RJM_SHARD_CLASSES  // a shard and the one after it stay in a core's own cache
+// A shard and the one after it stay in a core's own cache. Tests lower it.
+#ifndef RJM_SHARD_CLASSES
 #define RJM_SHARD_CLASSES (1 << 14)
 #endif
-#ifndef RJM_STREAM_FROM_BYTES
-#define RJM_STREAM_FROM_BYTES (16 << 20)
-#endif
 constexpr int64_t kShardClasses = RJM_SHARD_CLASSES, kFewestShards = 4;
-constexpr int64_t kStreamFromBytes = RJM_STREAM_FROM_BYTES;
-
-// Adds up body(begin, end) over [0, count). For one thread count, the ranges and the order of the
-// sum are always the same.
-template <class Body>
-double parallel_sum(ParallelFor parallel_for, int64_t count, int64_t least_per_task, Body body) {
-  const int64_t size = std::max(least_per_task, (count + kMostTasks - 1) / kMostTasks);
-  const int64_t tasks = (count + size - 1) / size;
-  if (tasks <= 1) return body(0, count);
-
-  std::vector<double> parts(static_cast<size_t>(tasks));
-  std::atomic<bool> out_of_memory{false};
-  auto run_tasks = [&](int64_t begin, int64_t end) {
-    try {
-      parts[static_cast<size_t>(begin)] = body(begin * size, std::min(count, end * size));
-    } catch (const std::bad_alloc&) {
-      out_of_memory = true;
-    }
-  };
-  const auto call_context = [](int64_t begin, int64_t end, void* context) {
-    if (begin < end) (*static_cast<decltype(run_tasks)*>(context))(begin, end);
-  };
-  if (parallel_for(0, tasks, 1, call_context, &run_tasks) != 0) {
-    throw std::runtime_error("torch's thread pool failed");
-  }
-  if (out_of_memory) throw std::bad_alloc();
-  return std::accumulate(parts.begin(), parts.end(), 0.0);
-}
 
 // Kernels see the longest evenly spaced runs of rows as the inner dimension.
 void merge_row_dimensions(Call& call) {
@@ -93,14 +56,7 @@ bool streams_gradient(const Call& call) {
 }
 
 double run_task(const Kernel& kernel, Task task) {
-  struct Release {
-    void operator()(void* memory) const {
-      ::operator delete(memory, std::align_val_t{kScratchAlignment});
-    }
-  };
-  const size_t bytes = kernel.scratch_bytes(task.call);
-  const std::unique_ptr<void, Release> scratch(
-      bytes > 0 ? ::operator new(bytes, std::align_val_t{kScratchAlignment}) : nullptr);
+  const Scratch scratch = new_scratch(kernel.scratch_bytes(task.call));
   task.scratch = scratch.get();
   return kernel.run(task);
 }

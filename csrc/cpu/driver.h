@@ -5,13 +5,9 @@
 #include <vector>
 
 #include "kernel.h"
+#include "parallel.h"
 
 namespace rjm {
-
-// The signature of torch_parallel_for, from torch's stable C interface. It returns 0 on success.
-using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain,
-                                void (*body)(int64_t begin, int64_t end, void* context),
-                                void* context);
 
 // The kernels that this processor can run, fastest first.
 std::vector<const Kernel*> supported_kernels();
