@@ -3,23 +3,11 @@
 
 #include "../common/binding.h"
 #include "driver.h"
-
-#ifdef __linux__
-#include <sys/mman.h>
-#endif
+#include "memory.h"
 
 namespace py = pybind11;
 
 namespace {
-
-// Only a hint, so failure does not matter.
-void advise_huge_pages([[maybe_unused]] uintptr_t address, [[maybe_unused]] size_t bytes) {
-#ifdef MADV_HUGEPAGE
-  constexpr uintptr_t huge = 2 << 20;
-  const uintptr_t begin = (address + huge - 1) / huge * huge, end = (address + bytes) / huge * huge;
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-#endif
-}
 
 const std::vector<const rjm::Kernel*>& kernels() {
   static const auto supported = rjm::supported_kernels();
@@ -73,7 +61,7 @@ PyMethodDef fast_calls[] = {
 
 PYBIND11_MODULE(_cpu_kernels, module) {
   rjm::publish_call_layout(module);
-  module.def("advise_huge_pages", advise_huge_pages);
+  rjm::publish_memory_functions(module);
   module.def("instruction_sets", [] {
     py::list names;
     for (const rjm::Kernel* kernel : kernels()) names.append(kernel->name);

@@ -10,13 +10,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from . import record
+from . import cpu_memory, record
 from .counting import target_range_error
 from .interface import Backend, Launch, Launcher, Plan
 from .native import BackendUnavailableError, import_extension
-
-# From this size glibc always maps fresh pages, whose faults cost more than the kernel does.
-_FRESH_PAGES_BYTES = 32 << 20
 
 
 def _parallel_for_address() -> int:
@@ -60,8 +57,8 @@ class CpuBackend(Backend):
         return None if device.type == "cpu" else "it takes CPU tensors"
 
     def prepare(self, fresh: Tensor) -> Tensor:
-        if fresh.nbytes >= _FRESH_PAGES_BYTES:
-            self._kernels.advise_huge_pages(fresh.data_ptr(), fresh.nbytes)
+        if fresh.nbytes >= cpu_memory.REUSED_FROM_BYTES:
+            cpu_memory.prepare(fresh, self._kernels)
         return fresh
 
     def compile(self, plan: Plan) -> Launcher:

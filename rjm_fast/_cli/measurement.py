@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from .. import __version__, _backends
+from .._backends import cpu_memory
 
 # Prepares one call, untimed, and returns it.
 Trial = Callable[[], Callable[[], object]]
@@ -100,6 +101,7 @@ def peak_bytes(trial: Trial, device: torch.device) -> int | None:
         return torch.cuda.max_memory_allocated(device) - before
     if device.type != "cpu":
         return None
+    cpu_memory.release()  # a buffer kept from an earlier call would count as free
     try:
         ctypes.CDLL(None).malloc_trim(0)  # freed pages must not count as already resident
         Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
