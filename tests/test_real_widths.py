@@ -104,11 +104,13 @@ def test_the_emulator_gets_the_triton_plan_of_the_large_batch(
 ):
     def plan(backend, rows):
         kernels = []
-        monkeypatch.setattr(backend, "launcher", lambda *x: kernels.append(x) or (lambda *_: None))
+        monkeypatch.setattr(backend, "kernel", lambda *x: kernels.append(x) or (lambda *_: None))
         logits = torch.empty(rows, shape[1], math.prod(shape[2:]), dtype=dtype)
         target = torch.empty(rows, logits.shape[2], dtype=torch.int64)
         launch = launches.Launch(launches.Stage.STEP, problem_of(logits, target), grad=logits)
-        backend._queue(-1).submit(launch)
+        launches.SoftmaxLauncher(launch.problem.plan(launch), backend, backend.tuning).launch(
+            launch
+        )
         return kernels
 
     few = plan(_ON_ONE_PROCESSOR[1].make(), shape[0])

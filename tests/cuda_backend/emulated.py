@@ -149,7 +149,6 @@ class EmulatedCuda(Emulated, CudaBackend):
 
         with (
             self.runtime.installed(),
-            self.memory_of(launch),
             mock.patch.object(torch.Tensor, "get_device", return_value=DEVICE),
             mock.patch.object(torch.cuda, "device", guard),
             mock.patch(

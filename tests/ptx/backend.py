@@ -34,6 +34,15 @@ class Emulated:
     def refusal(self, device):
         return None
 
+    def compile(self, plan):
+        launcher = super().compile(plan)
+
+        def launch_in_memory(launch):
+            with self.memory_of(launch):
+                launcher(launch)
+
+        return launch_in_memory
+
     def traffic(self, name):
         return self._memory.traffic(name)
 

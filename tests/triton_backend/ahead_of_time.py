@@ -18,9 +18,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from rjm_fast._backends.interface import Backend, Extras, real_dtype
-from rjm_fast._backends.triton import runners, tuning
-from rjm_fast._backends.triton.launches import Queue
+from rjm_fast._backends.interface import Extras, real_dtype
+from rjm_fast._backends.triton import TritonBackend, runners, tuning
 from rjm_fast._backends.triton.schedule import DeviceLimits
 
 from ..native import sass
@@ -68,26 +67,29 @@ def _fenced_stores(kernel, element):
     return [events[i - 1][0] == "barrier" for i in stores]
 
 
-class Compiler(runners.Runner, Backend):
-    """A backend whose launches compile their kernel and stop there."""
+class Compiler(TritonBackend):
+    """A backend whose launches compile their kernel and stop there. It is its own runner."""
 
     takes_unchecked_targets = True
 
     def __init__(self, target, table):
         self.target, self.label = target, ""
         self.limits = DeviceLimits(target.warp_size, processors=132)
-        self.queue = Queue(self, table)
+        self.tuning, self.reported = table, set()
 
-    def describe(self):
-        return str(self.target)
+    def refusal(self, device):
+        return None
 
-    def compile(self, plan):
-        return self.launch
+    def runner(self, device):
+        return self
 
-    def launch(self, launch):
-        self.queue.submit(launch)
+    def kernel(self, name, spec):
+        if (name, spec) not in self.reported:
+            self.reported.add((name, spec))
+            self.report(name, spec)
+        return lambda programs, args: None
 
-    def launcher(self, name, spec):
+    def report(self, name, spec):
         examine = functools.cache(_amd_report if self.target.backend == "hip" else _nvidia_report)
         kernel = runners.compile_unspilled(
             name, spec, self.target, lambda kernel: examine(kernel, spec)["spilled_bytes"]
@@ -103,7 +105,6 @@ class Compiler(runners.Runner, Backend):
         if spec.logits_type == "bf16":  # the one type that only a gradient is stored in
             report["fenced"] = _fenced_stores(kernel, "ptr<bf16>")
         print(json.dumps({"workload": self.label, "kernel": name, **report, "spec": vars(spec)}))
-        return lambda programs, args: None
 
     def examine(self, label, workload):
         self.label = label

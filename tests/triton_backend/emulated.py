@@ -11,8 +11,7 @@ import struct
 import subprocess
 import sys
 
-from rjm_fast._backends.triton import TritonBackend, arguments
-from rjm_fast._backends.triton.launches import Queue
+from rjm_fast._backends.triton import TritonBackend
 from rjm_fast._backends.triton.schedule import DeviceLimits
 from rjm_fast._backends.triton.tuning import DEFAULT
 
@@ -24,12 +23,16 @@ from .process import compiling_environment
 _FORMATS = {"i32": "i", "i64": "q", "fp32": "f", "fp64": "d"}
 
 
-def leaves(record):
-    return [x for item in record for x in (leaves(item) if isinstance(item, tuple) else [item])]
+def values_of(args, types):
+    """Flatten `args`, which must nest as `types` does: Triton 3.8 would read past a short tuple."""
+    if not isinstance(types, tuple):
+        return [args]
+    return [x for pair in zip(args, types, strict=True) for x in values_of(*pair)]
 
 
 def formats_of(spec):
-    return [_FORMATS.get(kind, "Q") for kind in leaves(arguments.argument_types(spec))]
+    types = spec.argument_types()
+    return [_FORMATS.get(kind, "Q") for kind in values_of(types, types)]
 
 
 @functools.cache
@@ -60,26 +63,22 @@ class EmulatedTriton(Emulated, TritonBackend):
 
     def __init__(self, tuning=DEFAULT, processors=132, order=0):
         self.order, self.limits = order, DeviceLimits(32, processors)
-        self.tuning, self._queues = tuning, {}
+        self.tuning = tuning
 
-    def _open(self, index):
-        return Queue(self, self.tuning)
+    def runner(self, device):
+        return self
 
-    def launch(self, launch):
-        with self.memory_of(launch):
-            self._queue(-1).submit(launch)
-
-    def launcher(self, name, spec):
+    def kernel(self, name, spec):
         formats = formats_of(spec)
 
         def launch(programs, args):
             kernel, shared_bytes = _kernel(name, spec, self.rewrite)
             parameters = bytearray(kernel.parameter_bytes)  # Triton's own two at the end stay null
-            for code, at, value in zip(
-                formats, kernel.parameter_offsets, leaves(args), strict=False
-            ):
+            offsets = kernel.parameter_offsets[: len(formats)]
+            values = values_of(args, spec.argument_types())
+            for code, at, value in zip(formats, offsets, values, strict=True):
                 struct.pack_into(code, parameters, at, value)
-            self.execute(name, kernel, programs, spec.threads, shared_bytes, bytes(parameters))
+            self.execute(name, kernel, programs, 32 * spec.warps, shared_bytes, bytes(parameters))
 
         return launch
 

@@ -79,5 +79,5 @@ def drive(subject, monkeypatch):
         return driver.schedules[-1]
 
     monkeypatch.setattr(launches, "make_schedule", recorded)
-    monkeypatch.setattr(driver.backend, "_queues", {})
+    monkeypatch.setattr(driver.backend, "launchers", {})
     return driver

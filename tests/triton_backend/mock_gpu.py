@@ -1,37 +1,53 @@
-"""Drives the backend's GPU path, through Triton's own C launcher, into `mock_libcuda.c`.
+"""Takes the backend's GPU path, through Triton's own C launcher, into `mock_libcuda.c`.
 
-Two GPUs are pretended, of which 0 is current and the tensors are on 1. It prints one line of JSON.
+Two GPUs are pretended. The tensors, which are really on the CPU, count as being on the second.
+It needs a process of its own, with the environment that `build_driver` returns.
 """
 
-import contextlib
 import ctypes
+import functools
 import importlib.resources
-import json
 import os
 import re
 import struct
 import subprocess
-import sys
 import types
 from pathlib import Path
 
 import torch
 
-from rjm_fast._backends.interface import Extras
+from rjm_fast import _backends
 from rjm_fast._backends.triton import TritonBackend
 
-from ..problems import problem_of
-from .emulated import formats_of, leaves
+from .emulated import formats_of, values_of
 
-STREAMS = [0x5000, 0x7000]
-current = [0]
+GPU = torch.device("cuda", 1)
+streams = [0x5000, 0x7001]  # torch's current ones, by device
 
 
-class OnSecondGpu(torch.Tensor):
-    is_cuda, is_cpu = True, False
+@functools.cache
+def driver():
+    return ctypes.CDLL("libcuda.so.1")
 
-    def get_device(self):
-        return 1
+
+def variable(name, kind=ctypes.c_uint):
+    return kind.in_dll(driver(), name)
+
+
+class OnMockGpu:
+    """Goes ahead of a GPU backend in a class's bases, and passes CPU tensors off as the GPU's."""
+
+    takes_unchecked_targets = True
+
+    def refusal(self, device):
+        return super().refusal(GPU if device.type == "cpu" else device)
+
+    def compile(self, plan):
+        return super().compile(plan._replace(device=GPU))
+
+
+class MockTriton(OnMockGpu, TritonBackend):
+    pass
 
 
 def build_driver(folder):
@@ -51,99 +67,60 @@ def build_driver(folder):
 
 
 def pretend_gpus():
-    @contextlib.contextmanager
-    def switch(index):
-        current.append(index)
-        yield
-        current.pop()
+    """Replace torch's lowest calls, and make `backend="triton"` mean the mock's GPU."""
 
+    def exchange_device(index):
+        before = driver().get_device()
+        if index != before:  # as in torch, so a new thread on the first GPU has no context yet
+            driver().set_device(index)
+        return before
+
+    torch.cuda._initialized = True
     torch.cuda.is_available = lambda: True
-    torch.cuda.current_device = lambda: current[-1]
-    torch.cuda.device = switch
-    torch.cuda.get_device_capability = lambda index: (9, 0) if index == 1 else (7, 5)
+    torch._C._cuda_getDevice = functools.partial(driver().get_device)  # Dynamo hashes it
+    torch.cuda._exchange_device = torch.cuda._maybe_exchange_device = exchange_device
+    torch.cuda.get_device_capability = lambda index: (9, 0) if index == GPU.index else (7, 5)
     torch.cuda.get_device_properties = lambda _: types.SimpleNamespace(multi_processor_count=132)
-    torch._C._cuda_getCurrentRawStream = STREAMS.__getitem__
-
-    import triton
-    from triton.backends.nvidia.driver import CudaDriver
-
-    # Lazily, as Triton does, so that a failure to build it falls where it would.
-    type(triton.runtime.driver).active = property(
-        lambda self, made={}: made.get(0) or made.setdefault(0, CudaDriver())
-    )
+    torch._C._cuda_getCurrentRawStream = streams.__getitem__
+    _backends.LOADERS["triton"] = MockTriton
 
 
-def check_launches(library, log):
-    """Hold what reaches the driver to the arguments, and to the PTX's parameters.
+def check_launches():
+    """Hold what reaches the driver to the arguments, the PTX's parameters and torch's stream.
 
-    Return a list that receives each kernel as it is compiled.
+    Return two lists, which receive the name of each kernel launched and the metadata of each one
+    compiled. They must not keep the kernels, which would hide one that the backend lets go.
     """
     from rjm_fast._backends.triton import runners
 
-    def variable(kind, name):
-        return kind.in_dll(library, name)
-
-    make_launcher, compile_kernel, compiled = runners.GpuRunner.launcher, runners.compile_kernel, []
+    build, compile_kernel = runners.GpuRunner._build, runners.compile_kernel
+    launched, compiled, sizes = [], [], []
 
     def recorded(*given):
-        compiled.append(compile_kernel(*given))
-        return compiled[-1]
+        kernel = compile_kernel(*given)
+        compiled.append(kernel.metadata)
+        declared = re.findall(r"\.param \.[bfu](\d+) .*_param_\d+", kernel.asm["ptx"])
+        sizes[:] = [int(bits) // 8 for bits in declared]
+        return kernel
 
-    def launcher(runner, name, spec):
-        launch = make_launcher(runner, name, spec)
-        assert current[-1] == 1
-        declared = re.findall(r"\.param \.[bfu](\d+) .*_param_\d+", compiled[-1].asm["ptx"])
-        formats = formats_of(spec)
-        sizes = [struct.calcsize(code) for code in formats]
-        assert [int(bits) // 8 for bits in declared[: len(sizes)]] == sizes
+    def build_checked(runner, name, spec):
+        launch, formats = build(runner, name, spec), formats_of(spec)
+        declared = sizes[: len(formats)]  # Triton adds two of its own
+        assert declared == list(map(struct.calcsize, formats))
 
         def checked(programs, args):
-            variable(ctypes.c_uint, "argument_count").value = len(sizes)
-            variable(ctypes.c_uint * len(sizes), "argument_sizes")[:] = sizes
+            variable("argument_count").value = len(declared)
+            variable("argument_sizes", ctypes.c_uint * len(declared))[:] = declared
             launch(programs, args)
-            packed = map(struct.pack, formats, leaves(args))
+            packed = map(struct.pack, formats, values_of(args, spec.argument_types()))
             expected = [int.from_bytes(value, "little") for value in packed]
-            assert variable(ctypes.c_uint64 * len(sizes), "arguments")[:] == expected
-            assert variable(ctypes.c_uint * 3, "grid")[:] == [programs, 1, 1]
-            assert variable(ctypes.c_uint * 3, "block")[:] == [spec.threads, 1, 1]
-            assert variable(ctypes.c_size_t, "stream").value == STREAMS[1] and current[-1] == 1
-            log.append(name)
+            assert variable("arguments", ctypes.c_uint64 * len(declared))[:] == expected
+            assert variable("grid", ctypes.c_uint * 3)[:] == [programs, 1, 1]
+            assert variable("block", ctypes.c_uint * 3)[:] == [32 * spec.warps, 1, 1]
+            assert variable("stream", ctypes.c_size_t).value == streams[GPU.index]
+            launched.append(name)
 
         return checked
 
-    runners.compile_kernel, runners.GpuRunner.launcher = recorded, launcher
-    return compiled
-
-
-def step(backend, rows, dtype=torch.float32, row_loss=False, **options):
-    logits = torch.empty(rows, 24, dtype=dtype).as_subclass(OnSecondGpu)
-    target = torch.zeros(rows, dtype=torch.int64).as_subclass(OnSecondGpu)
-    problem = problem_of(logits, target, logit_scale=1 / 3, **options)
-    backend.step(problem, logits, extras=Extras(row_loss=row_loss))
-
-
-def main():
-    library = ctypes.CDLL(os.path.join(os.environ["TRITON_LIBCUDA_PATH"], "libcuda.so.1"))
-    pretend_gpus()
-    backend, log = TritonBackend(), []
-    compiled = check_launches(library, log)
-    found = {"refusals": [backend.refusal(torch.device("cuda", index)) for index in (0, 1)]}
-    if sys.argv[1] == "launch":
-        modules = ctypes.c_uint.in_dll(library, "modules")
-        step(backend, 1000)
-        found["first_step"], found["modules"] = list(log), [modules.value]
-        for rows in (1, 2, 16, 17, 4096, 100_001):
-            step(backend, rows)
-        for value in (1, 0.25, 0.0, 1e-50, torch.tensor(0.3)):
-            step(backend, 1000, q=value, ce_weight=value, ignore_index=2**40)
-        step(backend, 1000, sample_weight=torch.ones(1000), row_loss=True)
-        found["modules"].append(modules.value)
-        ctypes.c_uint.in_dll(library, "spilled_bytes").value = 8
-        step(backend, 3, torch.float64, q=0.1)
-        found["register_caps"] = [kernel.metadata.maxnreg for kernel in compiled]
-        found["launches"] = [len(log), ctypes.c_uint.in_dll(library, "launches").value]
-    print(json.dumps(found))
-
-
-if __name__ == "__main__":
-    main()
+    runners.compile_kernel, runners.GpuRunner._build = recorded, build_checked
+    return launched, compiled

@@ -13,14 +13,20 @@ def compiling_environment(cache):
     return environment
 
 
-def run_module(name, arguments, cache, **environment):
-    """Return the lines of JSON that it prints."""
+def run_python(arguments, cache, **environment):
     done = subprocess.run(
-        [sys.executable, "-m", f"{__package__}.{name}", *arguments],
+        [sys.executable, *arguments],
         cwd=Path(__file__).parents[2],
         env=compiling_environment(cache) | environment,
         capture_output=True,
         text=True,
     )
-    assert done.returncode == 0, done.stderr[-4000:]
-    return [json.loads(line) for line in done.stdout.splitlines()]
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
+    assert "Exception ignored" not in done.stderr, done.stderr[-4000:]
+    return done.stdout
+
+
+def run_module(name, arguments, cache):
+    """Return the lines of JSON that it prints."""
+    said = run_python(["-m", f"{__package__}.{name}", *arguments], cache)
+    return [json.loads(line) for line in said.splitlines()]

@@ -3,12 +3,14 @@
 Each record is filled three ways: with numbers and addresses for a launch, with type names for the
 signature, and with Triton's values inside a kernel. The types are declared here and never inferred
 from the values, so no size, stride or option value can cause a compilation. An absent tensor is
-address 0, and a tensor `x_at` takes the place of the number `x`.
+address 0, and a tensor `x_at` takes the place of the number `x`. `SoftmaxLauncher.launch` gives the
+records that hold addresses as plain tuples, in the order of their fields here.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -16,8 +18,8 @@ import torch
 from torch import Tensor
 
 from ..interface import Options, Problem
+from .signature import AlignedPointer
 
-VECTOR_BYTES = 16
 COUNT_SLOTS = 32  # programs that share the counting of a mean's denominator
 PARTIAL_PLANES = 12  # values in the partial of one split of a row
 
@@ -59,6 +61,9 @@ class Specialization:
     @property
     def probabilities(self) -> bool:
         return self.probability_type != ""
+
+    def argument_types(self) -> KernelArguments:
+        return _argument_types(self)
 
 
 def is_evenly_smoothed(problem: Problem) -> bool:
@@ -103,23 +108,46 @@ def number_and_address(value: float | Tensor) -> tuple[float, int]:
 
 
 def loss_scalars(options: Options, class_total: int, double: bool) -> LossScalars:
-    q, q_at = number_and_address(options.q)
+    return _loss_scalars(
+        number_and_address(options.q),
+        number_and_address(options.ce_weight),
+        options.z_loss,
+        options.logit_scale,
+        options.softcap,
+        options.label_smoothing,
+        class_total,
+        double,
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _loss_scalars(
+    q_and_address: tuple[float, int],
+    ce_weight_and_address: tuple[float, int],
+    z_loss: float,
+    logit_scale: float,
+    softcap: float,
+    label_smoothing: float,
+    class_total: int,
+    double: bool,
+) -> LossScalars:
+    q, q_at = q_and_address
     if not double and 0 < q < _SMALLEST_FLOAT32:
         q = _SMALLEST_FLOAT32  # it must not arrive as 0, where a masked target costs infinity
-    ce_weight, ce_weight_at = number_and_address(options.ce_weight)
-    unit = options.softcap or options.logit_scale
+    ce_weight, ce_weight_at = ce_weight_and_address
+    unit = softcap or logit_scale
     return LossScalars(
         q=q,
         q_at=q_at,
         ce_weight=ce_weight,
         ce_weight_at=ce_weight_at,
-        z_loss=options.z_loss,
-        logit_scale=options.logit_scale,
+        z_loss=z_loss,
+        logit_scale=logit_scale,
         unit=unit,
         unit_log2=unit * _LOG2_E,
-        cap_decay_log2=-2 * _LOG2_E * options.logit_scale / unit,
-        keep=1 - options.label_smoothing,
-        spread=options.label_smoothing / class_total,
+        cap_decay_log2=-2 * _LOG2_E * logit_scale / unit,
+        keep=1 - label_smoothing,
+        spread=label_smoothing / class_total,
     )
 
 
@@ -154,7 +182,6 @@ class Scaling(NamedTuple):
     grad_output_at: Any
     grad_output_stride: Any  # between rows: 0 or 1
     guess: Any  # 0 if there is none, as a guess of 0 never counts
-    guess_at: Any
 
 
 class Outputs(NamedTuple):
@@ -167,7 +194,6 @@ class Outputs(NamedTuple):
     entropy: Any  # or the moment, beside `sums`
     row_loss: Any  # before the sample weight
     sums: Any
-    next_guess: Any
 
 
 class Grid(NamedTuple):
@@ -200,12 +226,12 @@ class KernelArguments(NamedTuple):
     workspace: Workspace
 
 
-def argument_types(spec: Specialization) -> KernelArguments:
+def _argument_types(spec: Specialization) -> KernelArguments:
     real = "fp64" if spec.logits_type == "fp64" else "fp32"
     reals = f"*{real}"
 
     def view(element: str) -> View:
-        return View(f"*{element}", "i64", "i64", "i64", "i64")
+        return View(AlignedPointer(f"*{element}"), "i64", "i64", "i64", "i64")
 
     def real_types(fields: tuple[str, ...]) -> list[str]:
         return [reals if name.endswith("_at") else real for name in fields]
@@ -232,7 +258,3 @@ def argument_types(spec: Specialization) -> KernelArguments:
         Grid("i64", "i32", "i32", "i32", "i32"),
         Workspace("*i32", reals, reals, reals),
     )
-
-
-# The paths to the three `View.base` in `KernelArguments`.
-ALIGNED_PATHS = ((0, 0, 0), (0, 1, 0), (1, 0, 0))

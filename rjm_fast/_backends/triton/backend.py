@@ -4,19 +4,28 @@ from __future__ import annotations
 
 import importlib
 import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..interface import Backend, Launch, Launcher, Plan
+from .. import gpu
+from ..interface import Backend, Launcher
 from ..native import BackendUnavailableError
-from .launches import Queue
+from .launches import SoftmaxLauncher, counting_kernel
 from .tuning import DEFAULT, Tuning
+
+if TYPE_CHECKING:
+    from .runners import Runner
+
+# By `plan.loss`. Each takes the plan, a runner and the tuning, and has a method `launch`.
+_LAUNCHERS: dict[str, Callable[[Any, Runner, Tuning], Any]] = {"softmax": SoftmaxLauncher}
 
 _OLDEST_TRITON = (3, 6)
 _OLDEST_CAPABILITY = (8, 0)
 
 
-def _last_line(error: Exception) -> str:
+def _last_line(error: BaseException | None) -> str:
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[-1] if lines else 'no message'}"
 
@@ -53,7 +62,7 @@ class TritonBackend(Backend):
     def __init__(self, tuning: Tuning = DEFAULT) -> None:
         self.tuning = tuning
         self._version, self._interprets = _load_triton()
-        self._queues: dict[int, Queue | str] = {}  # by GPU, or -1; a string is a refusal
+        self._gpu_refusals: dict[int, str | None] = {}
 
     def describe(self) -> str:
         how = "interpreted on the CPU" if self._interprets else "compiled on first use"
@@ -64,49 +73,37 @@ class TritonBackend(Backend):
             return None if device.type == "cpu" else "under TRITON_INTERPRET=1 it takes CPU tensors"
         if device.type != "cuda":
             return "it takes GPU tensors, or CPU tensors under TRITON_INTERPRET=1"
-        queue = self._queue(torch.cuda.current_device() if device.index is None else device.index)
-        return queue if isinstance(queue, str) else None
+        index = gpu.index_of(device)
+        if index not in self._gpu_refusals:
+            self._gpu_refusals[index] = self._refusal_of_gpu(index)
+        return self._gpu_refusals[index]
 
-    def compile(self, plan: Plan) -> Launcher:
-        return self.launch
-
-    def launch(self, launch: Launch) -> None:
-        logits = launch.problem.logits
-        index = logits.get_device()
-        # Kernels get bare addresses, so nothing after this would notice the wrong kind of memory.
-        taken = logits.is_cpu if self._interprets else logits.is_cuda
-        queue = self._queue(index) if taken else self.refusal(logits.device)
-        if not isinstance(queue, Queue):
-            raise BackendUnavailableError(
-                f"backend 'triton' cannot run on {logits.device}: {queue}"
-            )
-        if index < 0 or index == torch.cuda.current_device():
-            queue.submit(launch)
-        else:
-            with torch.cuda.device(index):
-                queue.submit(launch)
-
-    def _queue(self, index: int) -> Queue | str:
-        if index not in self._queues:
-            self._queues[index] = self._open(index)
-        return self._queues[index]
-
-    def _open(self, index: int) -> Queue | str:
-        from . import runners
-
-        if self._interprets:
-            return Queue(runners.InterpreterRunner(), self.tuning)
+    def _refusal_of_gpu(self, index: int) -> str | None:
         capability = torch.cuda.get_device_capability(index)
         if torch.version.hip is None and capability < _OLDEST_CAPABILITY:
             needed, found = (".".join(map(str, x)) for x in (_OLDEST_CAPABILITY, capability))
             return f"Triton needs compute capability {needed} or later, and this GPU has {found}"
         # Building one small kernel shows what only first use can: no C compiler or Python headers,
-        # a cache that cannot be written, a driver too old for the code. Triton has no error class
-        # for these.
+        # a cache that cannot be written, a driver too old for the code.
         try:
-            with torch.cuda.device(index):
-                queue = Queue(runners.GpuRunner(index), self.tuning)
-                queue.counter(False)
-        except Exception as error:
-            return f"Triton cannot build a kernel for this GPU ({_last_line(error)})"
-        return queue
+            counting_kernel(self.runner(torch.device("cuda", index)), double=False)
+        except gpu.KernelError as error:
+            return f"Triton cannot build a kernel for this GPU ({_last_line(error.__cause__)})"
+        return None
+
+    def runner(self, device: torch.device) -> Runner:
+        from . import runners
+
+        return runners.InterpreterRunner() if self._interprets else runners.of_gpu(device.index)
+
+    def compile(self, plan: Any) -> Launcher:
+        device = plan.device
+        # Kernels get bare addresses, so nothing after this would notice the wrong kind of memory.
+        if refusal := self.refusal(device):
+            raise BackendUnavailableError(f"backend 'triton' cannot run on {device}: {refusal}")
+        if plan.loss not in _LAUNCHERS:
+            raise BackendUnavailableError(
+                f"backend 'triton' has no kernel for the {plan.loss} loss"
+            )
+        launch: Launcher = _LAUNCHERS[plan.loss](plan, self.runner(device), self.tuning).launch
+        return gpu.on_device(device.index, launch) if device.type == "cuda" else launch

@@ -1,207 +1,209 @@
-"""Turns a `Launch` into kernel launches on one device."""
+"""Turns a `Launch` of the softmax loss into launches of its kernels."""
 
 from __future__ import annotations
 
-import functools
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..interface import Launch, Stage, real_dtype
+from ..interface import Launch, Plan, Stage, real_dtype
 from .arguments import (
     COUNT_SLOTS,
     PARTIAL_PLANES,
-    VECTOR_BYTES,
     Grid,
-    Inputs,
-    KernelArguments,
-    LossScalars,
-    Outputs,
-    Scaling,
-    View,
-    Workspace,
     is_evenly_smoothed,
     loss_scalars,
     number_and_address,
     reduction_spec,
 )
-from .schedule import KernelForm, Layout, Schedule, ScheduleKey, make_schedule
+from .schedule import KernelForm, Layout, ScheduleKey, make_schedule
+from .signature import VECTOR_BYTES, Kernel
 from .tuning import Tuning
 
 if TYPE_CHECKING:
-    from .runners import Launcher, Runner
+    from .runners import Runner
 
 _ROWS_PER_COUNTER = 4096
 _REDUCTION_THREADS = 512
 # A backward that may have nothing to do starts only so many programs, which then loop.
 _IDLE_PROGRAMS_PER_PROCESSOR = 16
 _MAX_PROGRAMS = 1 << 21  # AMD numbers a grid's threads in 32 bits
-_NO_VIEW = View(0, 0, 0, 0, 0)
-_NO_WORKSPACE = Workspace(0, 0, 0, 0)
+_MOST_LAYOUTS = 1024
+_NO_VIEW = (0, 0, 0, 0, 0)
+_NO_WORKSPACE = (0, 0, 0, 0)
 
 
-class _LoadedKernels(NamedTuple):
-    schedule: Schedule
-    rows: Launcher
-    partials: Launcher | None  # split-K runs this one first
+def counting_kernel(runner: Runner, double: bool) -> Kernel:
+    spec = reduction_spec(double, _REDUCTION_THREADS, runner.limits.warp_size)
+    return runner.kernel("count", spec)
 
 
 class _Prepared(NamedTuple):
-    """What is the same for all launches that share their notes, stage and alignment."""
+    """What is the same for all launches of one plan, shape and layout."""
 
-    kernels: tuple[tuple[Launcher, int], ...]  # each with its number of programs
-    layouts: tuple[Any, ...]  # what follows the base in the logits', target's and gradient's View
-    sizes: tuple[int, ...]  # what follows the addresses in Inputs
-    scalars: LossScalars
-    divisor: tuple[float, int]
+    kernels: tuple[tuple[Kernel, int], ...]  # each with its number of programs
+    # What follows the base in each View, or None for a tensor that is absent.
+    logits: tuple[int, ...]
+    probabilities: tuple[int, ...] | None
+    grad: tuple[int, ...] | None
+    rows: int
+    inner: int
+    classes: int
     grid: Grid
     workspace_size: int  # in reals
 
 
-class Queue:
-    """Launches on one runner, and remembers its schedules and kernels."""
+class SoftmaxLauncher:
+    """Runs the launches of one plan."""
 
-    def __init__(self, runner: Runner, tuning: Tuning) -> None:
-        self._runner, self._tuning = runner, tuning
-        self._launcher = functools.cache(runner.launcher)
-        self._loaded = functools.lru_cache(maxsize=1024)(self._load)
-        self.counter = functools.cache(self._counter)
+    def __init__(self, plan: Plan, runner: Runner, tuning: Tuning) -> None:
+        self._plan, self._runner, self._tuning = plan, runner, tuning
+        self._indexed, self._real = plan.target_dtype is torch.int64, real_dtype(plan.dtype)
+        self._double = plan.dtype is torch.float64
+        self._reduces = plan.reduce and plan.stage in (Stage.FORWARD, Stage.STEP)
+        self._prepared: dict[Hashable, _Prepared] = {}
+        self._counter: Kernel | None = None
 
-    def _counter(self, double: bool) -> Launcher:
-        spec = reduction_spec(double, _REDUCTION_THREADS, self._runner.limits.warp_size)
-        return self._launcher("count", spec)
-
-    def _load(self, shape: torch.Size, *placements: Any, **features: bool) -> _LoadedKernels:
-        logits, probabilities, grad = (x and _layout(shape, *x) for x in placements)
-        inner = shape[2] if len(shape) == 3 else 1
-        key = ScheduleKey(shape[0], shape[1], inner, logits, probabilities, grad, **features)
-        schedule = make_schedule(key, self._tuning, self._runner.limits)
-        split_k = schedule.form is KernelForm.SPLIT_K
-        return _LoadedKernels(
-            schedule,
-            self._launcher(schedule.form.name.lower(), schedule.spec),
-            self._launcher("partials", schedule.spec) if split_k else None,
-        )
-
-    def submit(self, launch: Launch) -> None:
-        logits, target, weight, options, _ = launch.problem
-        logits_at, target_at, grad_at = logits.data_ptr(), target.data_ptr(), _address(launch.grad)
-        kernels, layouts, sizes, scalars, divisor, grid, workspace_size = self._prepare(launch)
-        logits_view, target_view = _view(logits_at, layouts[0]), _view(target_at, layouts[1])
-        workspace = _NO_WORKSPACE
-        if workspace_size:
-            real = real_dtype(logits.dtype)
-            memory = logits.new_empty(workspace_size, dtype=real)
-            reduces = options.reduce and launch.loss is not None
-            workspace = _workspace(memory.data_ptr(), real.itemsize, grid.tiles, reduces)
-        inputs = Inputs(logits_view, target_view, target_at, _address(weight), *sizes)
-        outputs, scaling = _outputs(launch, _view(grad_at, layouts[2])), _scaling(launch, divisor)
-        args = KernelArguments(inputs, outputs, scalars, scaling, grid, workspace)
-        for run, programs in kernels:
-            run(programs, args)
-
-    def _prepare(self, launch: Launch) -> _Prepared:
-        problem, grad = launch.problem, launch.grad
-        logits, target, options = problem.logits, problem.target, problem.options
-        indexed, soft = target.dtype is torch.int64, problem.is_soft()
-        backward, double = launch.stage is Stage.BACKWARD, logits.dtype is torch.float64
-        schedule, run_rows, run_partials = self._loaded(
+    def launch(self, launch: Launch) -> None:
+        """Every call comes through here, so it is flat, and builds no NamedTuple."""
+        logits, target, weight, options, sample_weight = launch.problem
+        grad, grad_output, guess = launch.grad, launch.grad_output, launch.guess
+        logits_at, target_at = logits.data_ptr(), target.data_ptr()
+        grad_at = 0 if grad is None else grad.data_ptr()
+        # All that `_prepare` reads from the launch.
+        key = (
             logits.shape,
-            _placement(logits),
-            None if indexed else _placement(target),
-            None if grad is None else _placement(grad),
+            logits.stride(),
+            logits_at % VECTOR_BYTES,
+            self._indexed or (target.stride(), target_at % VECTOR_BYTES),
+            grad is None or (grad.stride(), grad_at % VECTOR_BYTES),
+            self._plan.smoothed and is_evenly_smoothed(launch.problem),
+            options.divisor is None,
+            guess is None,
+        )
+        prepared = self._prepared.get(key)
+        if prepared is None:
+            if len(self._prepared) >= _MOST_LAYOUTS:
+                self._prepared.clear()
+            prepared = self._prepared[key] = self._prepare(launch)
+        kernels, of_logits, of_target, of_grad, rows, inner, classes, grid, size = prepared
+
+        class_total = options.class_total or classes
+        inputs = (
+            (logits_at & -VECTOR_BYTES, *of_logits),
+            _NO_VIEW if of_target is None else (target_at & -VECTOR_BYTES, *of_target),
+            target_at,
+            0 if weight is None else weight.data_ptr(),
+            rows,
+            inner,
+            classes,
+            options.class_start,
+            class_total,
+            options.ignore_index,
+        )
+        loss_at = 0 if launch.loss is None else launch.loss.data_ptr()
+        outputs = (
+            _NO_VIEW if of_grad is None else (grad_at & -VECTOR_BYTES, *of_grad),
+            0 if options.reduce else loss_at,
+            loss_at if options.reduce else 0,
+            0 if launch.state is None else launch.state.data_ptr(),
+            0 if launch.nll is None else launch.nll.data_ptr(),
+            0 if launch.prediction is None else launch.prediction.data_ptr(),
+            0 if launch.entropy is None else launch.entropy.data_ptr(),
+            0 if launch.row_loss is None else launch.row_loss.data_ptr(),
+            0 if launch.sums is None else launch.sums.data_ptr(),
+        )
+        # Probability targets count every row; index targets are counted by a kernel.
+        divisor, divisor_at = (
+            (float(rows), 0) if options.divisor is None else number_and_address(options.divisor)
+        )
+        scale, scale_at = number_and_address(grad_output)
+        scaling = (
+            0 if sample_weight is None else sample_weight.data_ptr(),
+            divisor,
+            divisor_at,
+            scale,
+            scale_at,
+            1 if scale_at and grad_output.dim() else 0,  # type: ignore[union-attr]
+            guess or 0.0,
+        )
+        workspace = _NO_WORKSPACE
+        if size:
+            # Torch's allocator reuses it in stream order, and knows about graph capture.
+            memory = logits.new_empty(size, dtype=self._real)
+            first, step = memory.data_ptr(), self._real.itemsize
+            losses = first + (COUNT_SLOTS + 1) * step
+            partials = losses + grid.tiles * step
+            workspace = first, first + step, losses if self._reduces else 0, partials
+        scalars = loss_scalars(options, class_total, self._double)
+        args = inputs, outputs, scalars, scaling, grid, workspace
+        for kernel, programs in kernels:
+            kernel(programs, args)
+
+    def _schedule_key(self, launch: Launch) -> ScheduleKey:
+        plan, problem = self._plan, launch.problem
+        shape, soft = problem.logits.shape, plan.smoothed or not self._indexed
+        backward = plan.stage is Stage.BACKWARD
+        return ScheduleKey(
+            outer=shape[0],
+            classes=shape[1],
+            inner=shape[2] if len(shape) == 3 else 1,
+            logits=_layout(problem.logits),
+            probabilities=None if self._indexed else _layout(problem.target),
+            grad=None if launch.grad is None else _layout(launch.grad),
             soft=soft,
-            weighted=soft and problem.weight is not None,
-            evenly_smoothed=is_evenly_smoothed(problem),
-            capped=options.softcap > 0,
-            predicts=launch.prediction is not None and not backward,
-            with_moment=launch.entropy is not None,
-            sums_only=launch.sums is not None,
+            weighted=soft and plan.has_weight,
+            evenly_smoothed=plan.smoothed and is_evenly_smoothed(problem),
+            capped=plan.capped,
+            predicts=plan.has_prediction and not backward,
+            with_moment=plan.has_entropy,
+            sums_only=plan.stage is Stage.SUMS,
             backward=backward,
         )
-        key, tiles, splits, steps = schedule[2:]
-        rows, class_total = key.outer * key.inner, options.class_total or key.classes
-        reduces = options.reduce and launch.loss is not None
-        counts = reduces and indexed and options.divisor is None
+
+    def _prepare(self, launch: Launch) -> _Prepared:
+        """Load every kernel before the first is launched, so that a failure changes no tensor."""
+        runner = self._runner
+        form, spec, key, tiles, splits, steps = make_schedule(
+            self._schedule_key(launch), self._tuning, runner.limits
+        )
+        row_kernel, rows = runner.kernel(form.name.lower(), spec), key.outer * key.inner
+        counts = self._reduces and self._indexed and launch.problem.options.divisor is None
         counters = min(-(-rows // _ROWS_PER_COUNTER), COUNT_SLOTS) if counts else 0
         single_program, workspace_size = False, 0
-        if backward:
+        if form is KernelForm.BACKWARD:
             most = _MAX_PROGRAMS
             if launch.guess is not None:
-                most = _IDLE_PROGRAMS_PER_PROCESSOR * self._runner.limits.processors
-            kernels = [(run_rows, min(tiles * splits, most))]
-        elif run_partials is None and (tiles == 1 or not reduces):
-            kernels, single_program = [(run_rows, tiles)], reduces
+                most = _IDLE_PROGRAMS_PER_PROCESSOR * runner.limits.processors
+            kernels = [(row_kernel, min(tiles * splits, most))]
+        elif form is not KernelForm.SPLIT_K and (tiles == 1 or not self._reduces):
+            kernels, single_program = [(row_kernel, tiles)], self._reduces
         else:
             workspace_size = COUNT_SLOTS + 1 + tiles
-            if run_partials is None:
-                kernels = [(self.counter(double), max(counters, 1))]
-            else:
-                kernels = [(run_partials, tiles * splits + counters)]
+            if form is KernelForm.SPLIT_K:
+                kernels = [(runner.kernel("partials", spec), tiles * splits + counters)]
                 workspace_size += PARTIAL_PLANES * splits * rows
-            kernels.append((run_rows, tiles if grad is None else tiles * splits))
+            else:
+                self._counter = self._counter or counting_kernel(runner, self._double)
+                kernels = [(self._counter, max(counters, 1))]
+            kernels.append((row_kernel, tiles if key.grad is None else tiles * splits))
         return _Prepared(
             tuple(kernels),
-            tuple(x and x[1:] for x in (key.logits, key.probabilities, key.grad)),
-            (rows, key.inner, key.classes, options.class_start, class_total, options.ignore_index),
-            loss_scalars(options, class_total, double),
-            # Probability targets count every row; index targets are counted by a kernel.
-            number_and_address(float(rows) if options.divisor is None else options.divisor),
+            key.logits[1:],
+            key.probabilities and key.probabilities[1:],
+            key.grad and key.grad[1:],
+            rows,
+            key.inner,
+            key.classes,
             Grid(tiles, splits, steps, counters, int(single_program)),
             workspace_size,
         )
 
 
-def _placement(tensor: Tensor) -> tuple[torch.dtype, int, tuple[int, ...]]:
-    return tensor.dtype, tensor.data_ptr() % VECTOR_BYTES, tensor.stride()
-
-
-def _layout(shape: torch.Size, dtype: torch.dtype, skew: int, strides: tuple[int, ...]) -> Layout:
-    inner_stride = strides[2] if len(shape) == 3 and shape[2] > 1 else 0
-    return Layout(dtype, skew // dtype.itemsize, strides[0], strides[1], inner_stride)
-
-
-def _view(address: int, layout: tuple[int, ...] | None) -> View:
-    return _NO_VIEW if layout is None else View(address & -VECTOR_BYTES, *layout)
-
-
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
-def _workspace(first: int, real_bytes: int, tiles: int, reduces: bool) -> Workspace:
-    losses = first + (COUNT_SLOTS + 1) * real_bytes
-    return Workspace(
-        first, first + real_bytes, losses if reduces else 0, losses + tiles * real_bytes
-    )
-
-
-def _scaling(launch: Launch, divisor: tuple[float, int]) -> Scaling:
-    grad_output, grad_output_at = number_and_address(launch.grad_output)
-    guess, guess_at = (0.0, 0) if launch.guess is None else number_and_address(launch.guess)
-    return Scaling(
-        _address(launch.problem.sample_weight),
-        *divisor,
-        grad_output,
-        grad_output_at,
-        int(isinstance(launch.grad_output, Tensor) and launch.grad_output.dim() > 0),
-        guess,
-        guess_at,
-    )
-
-
-def _outputs(launch: Launch, grad: View) -> Outputs:
-    reduce = launch.problem.options.reduce
-    tensors = (
-        None if reduce else launch.loss,
-        launch.loss if reduce else None,
-        launch.state,
-        launch.nll,
-        launch.prediction,
-        launch.entropy,
-        launch.row_loss,
-        launch.sums,
-        None,
-    )
-    return Outputs(grad, *[0 if x is None else x.data_ptr() for x in tensors])
+def _layout(tensor: Tensor) -> Layout:
+    dtype, strides = tensor.dtype, tensor.stride()
+    offset = tensor.data_ptr() % VECTOR_BYTES // dtype.itemsize
+    inner_stride = strides[2] if len(strides) == 3 and tensor.shape[2] > 1 else 0
+    return Layout(dtype, offset, strides[0], strides[1], inner_stride)

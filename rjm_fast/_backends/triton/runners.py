@@ -1,12 +1,12 @@
-"""The two ways to run a kernel: compiled on a GPU, or in Triton's interpreter.
-
-Both take the types that `arguments.argument_types` declares, and the same numbers and addresses.
-"""
+"""The two ways to run a kernel: compiled on a GPU, or in Triton's interpreter."""
 
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable
+import contextlib
+import ctypes
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy
@@ -14,24 +14,30 @@ import torch
 import triton
 import triton.language as tl
 
-from . import arguments
-from .arguments import KernelArguments, Specialization
+from .. import gpu
 from .kernels import KERNELS
 from .schedule import DeviceLimits
-
-Launcher = Callable[[int, KernelArguments], None]  # takes the number of programs
+from .signature import VECTOR_BYTES, AlignedPointer, Kernel, Spec
 
 _REGISTER_FILE, _MOST_REGISTERS = 65536, 255  # of an NVIDIA multiprocessor, and of a thread
 
 
-def compile_kernel(name: str, spec: Specialization, target: Any, registers: int = 0) -> Any:
+def _aligned_paths(types: Any, path: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
+    if isinstance(types, AlignedPointer):
+        yield path
+    elif isinstance(types, tuple):
+        for position, each in enumerate(types):
+            yield from _aligned_paths(each, (*path, position))
+
+
+def compile_kernel(name: str, spec: Spec, target: Any, registers: int = 0) -> Any:
     """Compile for a `GPUTarget`, which need not be present. `registers` replaces the spec's cap."""
-    aligned = [["tt.divisibility", arguments.VECTOR_BYTES]]
+    types = spec.argument_types()
     source = triton.compiler.ASTSource(
         KERNELS[name],
-        {"args": arguments.argument_types(spec), "spec": "constexpr"},
+        {"args": types, "spec": "constexpr"},
         {"spec": spec},
-        {(0, *path): aligned for path in arguments.ALIGNED_PATHS},
+        {path: [["tt.divisibility", VECTOR_BYTES]] for path in _aligned_paths(types, (0,))},
     )
     # Contraction left to the compiler could give the single step and backward different bits.
     options = {"num_warps": spec.warps, "num_stages": 1, "enable_fp_fusion": False}
@@ -40,22 +46,15 @@ def compile_kernel(name: str, spec: Specialization, target: Any, registers: int 
     return triton.compile(source, target=target, options=options)
 
 
-def compile_unspilled(
-    name: str, spec: Specialization, target: Any, spills: Callable[[Any], int]
-) -> Any:
+def compile_unspilled(name: str, spec: Spec, target: Any, spills: Callable[[Any], int]) -> Any:
     """Compile again with all the registers that a program can have, if the kernel spills.
 
     Whether it does depends on the architecture and on ptxas. The arithmetic is the same.
     """
     kernel = compile_kernel(name, spec, target)
-    most = min(_REGISTER_FILE // spec.threads, _MOST_REGISTERS)
+    most = min(_REGISTER_FILE // (spec.warps * target.warp_size), _MOST_REGISTERS)
     if target.backend == "cuda" and spec.registers < most and spills(kernel):
         return compile_kernel(name, spec, target, most)
-    return kernel
-
-
-def _load(kernel: Any) -> Any:
-    kernel[1, 1, 1]  # builds Triton's C launcher and loads the code now, not in mid-call
     return kernel
 
 
@@ -63,38 +62,81 @@ class Runner(abc.ABC):
     limits: DeviceLimits
 
     @abc.abstractmethod
-    def launcher(self, name: str, spec: Specialization) -> Launcher: ...
+    def kernel(self, name: str, spec: Spec) -> Kernel:
+        """Return a kernel of `KERNELS`, ready to launch. It is compiled only once."""
+
+
+@contextlib.contextmanager
+def _building_on(index: int) -> Iterator[None]:
+    with torch.cuda.device(index):
+        try:
+            yield
+        except MemoryError:
+            raise
+        except Exception as error:  # Triton's errors have no common class
+            if str(error).startswith("Triton Error ["):
+                raise gpu.classified(error) from error
+            raise gpu.KernelError(f"{type(error).__name__}: {error}") from error
+
+
+def _load(compiled: Any) -> Any:
+    """Load the code now, not in mid-call, and for as long as the process lives.
+
+    Triton unloads a kernel that Python collects. But a captured graph may still hold it, unloading
+    waits for the device even during a capture, and at exit it fails with a traceback.
+    """
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(compiled))
+    compiled[1, 1, 1]  # this also builds Triton's C launcher
+    return compiled
 
 
 class GpuRunner(Runner):
-    """Loads kernels on one GPU, which must be current whenever it or its launchers are called."""
+    """Loads kernels on one GPU, which must be current whenever they are launched."""
 
     def __init__(self, index: int) -> None:
         self._index = index
-        self._driver = triton.runtime.driver.active
-        self._target = self._driver.get_current_target()
+        with _building_on(index):
+            self._driver = triton.runtime.driver.active
+            self._target = self._driver.get_current_target()
         processors = torch.cuda.get_device_properties(index).multi_processor_count
         self.limits = DeviceLimits(self._target.warp_size, processors)
+        self._kernels: dict[tuple[str, Spec], Kernel] = {}
 
-    def launcher(self, name: str, spec: Specialization) -> Launcher:
-        kernel = _load(compile_unspilled(name, spec, self._target, lambda x: _load(x).n_spills))
+    def kernel(self, name: str, spec: Spec) -> Kernel:
+        kernel = self._kernels.get((name, spec))
+        if kernel is None:
+            kernel = self._kernels[name, spec] = self._build(name, spec)
+        return kernel
+
+    def _build(self, name: str, spec: Spec) -> Kernel:
+        with _building_on(self._index):
+            compiled = _load(
+                compile_unspilled(name, spec, self._target, lambda x: _load(x).n_spills)
+            )
         index, current_stream = self._index, self._driver.get_current_stream
-        # As Inductor calls it, without the metadata and two hooks for Triton's own profiler.
-        run, fixed = kernel.run, (kernel.function, kernel.packed_metadata, None, None, None)
+        run, function, metadata = compiled.run.__call__, compiled.function, compiled.packed_metadata
 
-        def launch(programs: int, args: KernelArguments) -> None:
-            run(programs, 1, 1, current_stream(index), *fixed, args, spec)
+        def launch(programs: int, args: tuple[Any, ...]) -> None:
+            stream = current_stream(index)
+            try:
+                # As Inductor calls it, without the metadata and hooks for Triton's own profiler.
+                run(programs, 1, 1, stream, function, metadata, None, None, None, args, spec)
+            except RuntimeError as error:
+                raise gpu.classified(error) from error
 
         return launch
+
+
+of_gpu = functools.cache(GpuRunner)
 
 
 class InterpreterRunner(Runner):
     limits = DeviceLimits(warp_size=32, processors=2)
 
-    def launcher(self, name: str, spec: Specialization) -> Launcher:
-        types = arguments.argument_types(spec)
+    def kernel(self, name: str, spec: Spec) -> Kernel:
+        types = spec.argument_types()
 
-        def launch(programs: int, args: KernelArguments) -> None:
+        def launch(programs: int, args: tuple[Any, ...]) -> None:
             # Infinities and NaNs are part of the arithmetic here.
             with numpy.errstate(all="ignore"):
                 KERNELS[name][(programs,)](_typed(args, types), spec)
@@ -110,7 +152,7 @@ def _typed(value: Any, name: Any) -> Any:
     from triton.runtime.interpreter import TensorHandle
 
     if not isinstance(name, str):
-        return type(name)(*map(_typed, value, name))
+        return type(name)(*(_typed(*pair) for pair in zip(value, name, strict=True)))
     kind = tl.str_to_ty(name, None)
     data = numpy.array([value], "uint64" if name.startswith("*") else _NUMPY_TYPES[name])
     return tl.tensor(TensorHandle(data, kind), kind)

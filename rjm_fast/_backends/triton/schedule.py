@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import enum
+import functools
 import math
 from typing import NamedTuple
 
 import torch
 
-from .arguments import VECTOR_BYTES, Specialization
+from .arguments import Specialization
+from .signature import VECTOR_BYTES
 from .tuning import Tuning
 
 _TYPE_NAMES = {
@@ -95,7 +97,7 @@ def make_schedule(key: ScheduleKey, tuning: Tuning, limits: DeviceLimits) -> Sch
     """The tile sets the order of additions, so it must not depend on which outputs are wanted."""
     across = _lies_across(key)
     key = _simplified(key, across)
-    tile = (_tile_across if across else _tile_along)(key, tuning, limits)
+    tile, spec = _tiling(key._replace(outer=1), across, tuning, limits)
     tiles = _ceil_div(key.outer * key.inner, tile.rows)
     blocks = 1 if tile.held else _ceil_div(key.classes, tile.block)
     if key.backward:
@@ -109,8 +111,16 @@ def make_schedule(key: ScheduleKey, tuning: Tuning, limits: DeviceLimits) -> Sch
         splits = min(max(to_fill, _ceil_div(blocks, _MAX_STEPS)), blocks, affordable)
         form = KernelForm.STREAMED if splits == 1 else KernelForm.SPLIT_K
     steps = _ceil_div(blocks, splits)
-    spec = _specialization(key, tile, across, limits)
     return Schedule(form, spec, key, tiles, _ceil_div(blocks, steps), steps)
+
+
+@functools.lru_cache(maxsize=1024)
+def _tiling(
+    key: ScheduleKey, across: bool, tuning: Tuning, limits: DeviceLimits
+) -> tuple[_TileShape, Specialization]:
+    """Return the part of a schedule that is the same for every batch size."""
+    tile = (_tile_across if across else _tile_along)(key, tuning, limits)
+    return tile, _specialization(key, tile, across, limits)
 
 
 def _lies_across(key: ScheduleKey) -> bool:

@@ -1,4 +1,4 @@
-"""The kernels, by name. Each takes `KernelArguments` and a `Specialization`."""
+"""The kernels, by name. `signature.py` says what each takes."""
 
 from .backward import rjm_backward
 from .held import rjm_held

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from ..arguments import KernelArguments
 from .access import Rows, locate
-from .row_math import Constants, RowGradient, RowState, make_constants, not_null, number_or_tensor
+from .row_math import Constants, RowGradient, RowState, make_constants, number_or_tensor
 from .scaling import gradient_of, read_scales
 from .streamed import write_split
 from .targets import targets_of
@@ -44,11 +44,8 @@ def _saved_gradient(
 def rjm_backward(args: KernelArguments, spec: tl.constexpr) -> None:
     inputs, outputs, scaling, grid = args.inputs, args.outputs, args.scaling, args.grid
     grad_output = number_or_tensor(scaling.grad_output, scaling.grad_output_at)
-    guess = number_or_tensor(scaling.guess, scaling.guess_at)
-    first = tl.program_id(0) == 0
-    tl.store(outputs.next_guess, grad_output, mask=first & not_null(outputs.next_guess))
     # A guess of 0 never counts, as it may have the other sign.
-    if (guess == 0) | (guess != grad_output):
+    if (scaling.guess == 0) | (scaling.guess != grad_output):
         c = make_constants(args.scalars)
         planes: tl.constexpr = 4 if spec.soft else 3
         inverse_divisor = tl.load(outputs.state + inputs.rows * planes)
