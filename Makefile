@@ -37,7 +37,7 @@ format: $(VENV)/.dev
 	$(BIN)/clang-format -i $(NATIVE)
 
 bench: $(VENV)/.dev
-	$(BIN)/python -m benchmarks.kernels.report $(ARGS)
+	$(BIN)/python -m benchmarks.kernels $(ARGS)
 
 # A CUDA wheel, or with RJM_FAST_CUDA=0 a CPU one. TORCH lists the versions to try it with.
 wheel: $(VENV)/.packaging

@@ -23,10 +23,12 @@ def tables(results: Results) -> dict[str, str]:
     return _module(results, "tables").tables(results)
 
 
-def show(path: Path) -> None:
-    results = read(path)
+def show(results: Results, path: Path | None) -> None:
+    """Print the tables and, if the results have a file, draw their plots beside it."""
     try:
         print(_module(results, "tables").describe(results), end="\n\n")
+        if path is None:
+            return
         figures = _module(results, "plots").figures(results)
     except (IndexError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} is not a whole result of an experiment: {error!r}") from error
@@ -49,7 +51,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.error("name a result file, or --pages")
     with refusing_bad_input(parser):
         for path in options.files:
-            show(path)
+            show(read(path), path)
         for page in options.pages:
             fill(page)
 

@@ -1,1 +1,1 @@
-"""Builds, tests, sanitizes, sweeps and benchmarks the GPU backends, offline, in one command."""
+"""Builds, tests, times, tunes and sanitizes the GPU backends, offline, in one command."""

@@ -1,63 +1,53 @@
-"""Builds, tests, benchmarks, sweeps and sanitizes the GPU backends, offline, in limited time."""
+"""Says whether the GPU backends are right, and then how fast: offline, and in limited time."""
 
 from __future__ import annotations
 
 import argparse
 import importlib.util
-import json
 import os
 import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from buildsys.cuda import find_nvcc
-
-from ..kernels import contenders
-from .steps import Stage, Step, run_stages
+from ..harness import pages, results
+from ..harness.arguments import positive_integer
+from ..kernels import tables
+from ..kernels.cases import GPU
+from .steps import FAILED, PASSED, Outcome, Stage, Step, run_stages
 
 ROOT = Path(__file__).resolve().parents[2]
-SANITIZER_TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
-# Each has steps of its own, since a fault on a GPU ends the process that meets it.
-_BACKENDS = {"cuda": ("cuda", "triton"), "cpu": ("cpu",)}
-_WARM_UP_PROCESSES = {"peers": 3, "triton": 7}
-_FIRST_TESTS = ["tests/test_real_widths.py", "tests/test_gpu.py"]
-_OTHER_TESTS = ["tests/conformance", "tests/linear", "tests/triton_backend"]
-_LIMIT_SECONDS = 540  # which leaves a minute of ten to start and to fetch the archive
+_SECONDS = 540  # which leaves a minute of ten to start and to fetch the archive
+_SANITIZERS = ("memcheck", "racecheck", "initcheck", "synccheck")
+_HEADLINE = ("logits", "head")  # of the benchmark's groups
+_FIRST_TESTS = ("tests/test_real_widths.py", "tests/test_gpu.py")
+_TESTS_OF_EXTRAS = ("tests/hf", "tests/training", "tests/released")  # their imports may be absent
 
 
-def _module(name: str, *arguments: object) -> list[str]:
-    return [sys.executable, "-m", name, *map(str, arguments)]
+def _python(module: str, *arguments: object) -> list[str]:
+    return [sys.executable, "-m", module, *map(str, arguments)]
 
 
-def _build(capability: str | None) -> Step:
-    environment = {"RJM_FAST_CUDA": "0"}
-    if capability is not None:
-        environment = {"RJM_FAST_CUDA": "1", "TORCH_CUDA_ARCH_LIST": capability}
-    return Step("build", [sys.executable, "setup.py", "build_ext", "--inplace"], environment)
-
-
-def _tests(name: str, device: str, paths: list[str]) -> list[Step]:
-    pytest = _module("pytest", "-v", "-p", "no:cacheprovider", "--tb=short")
-    if device == "cpu":
+def _tests(name: str, backend: str, *arguments: str) -> Step:
+    """Each backend has its own processes, since a fault on a GPU ends the one that meets it."""
+    pytest = _python("pytest", "-v", "-rfEs", "-p", "no:cacheprovider", "--tb=short")
+    if backend == "cpu":
         chosen = ["tests/conformance/test_values.py", "-k", "test_options and cpu-best"]
-        return [Step(f"{name}-cpu", [*pytest, *chosen])]
+        return Step(f"{name}-cpu", [*pytest, *chosen])
     if importlib.util.find_spec("xdist"):
-        pytest += ["-n", str(max(min((os.cpu_count() or 1) // 2, 7), 1)), "--dist", "worksteal"]
-    return [
-        Step(f"{name}-{backend}", [*pytest, "-m", "gpu", "-k", expression, *paths])
-        for backend, expression in (("cuda", "not triton"), ("triton", "triton"))
-    ]
+        pytest += ["-n", str(min((os.cpu_count() or 0) // 2 + 1, 7)), "--dist", "worksteal"]
+    marks = "gpu" if torch.cuda.device_count() > 1 else "gpu and not two_gpus"
+    words = "triton" if backend == "triton" else "not triton"
+    return Step(f"{name}-{backend}", [*pytest, "-m", marks, "-k", words, *arguments])
 
 
-def _sanitizers(device: str, backend: str) -> list[Step]:
-    workload = _module("benchmarks.gpu_check.workload", "--device", device, "--backend", backend)
-    if device == "cpu":
-        return [Step("workload", workload)]
+def _sanitizers(backend: str) -> list[Step]:
+    workload = _python("benchmarks.gpu_check.workload", backend)
+    if backend == "cpu":
+        return [Step("workload", [*workload, "--device", "cpu"])]
     toolkit = Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda", "bin")
     sanitizer = shutil.which("compute-sanitizer") or str(toolkit / "compute-sanitizer")
     return [
@@ -66,108 +56,120 @@ def _sanitizers(device: str, backend: str) -> list[Step]:
             [sanitizer, "--tool", tool, "--error-exitcode", "1", *workload],
             # Torch's cache would hide overruns and stale memory inside its own blocks.
             {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
-            "compute-sanitizer is for NVIDIA GPUs" if torch.version.hip else "",
         )
-        for tool in SANITIZER_TOOLS
+        for tool in _SANITIZERS
     ]
 
 
-def stages(device: str, capability: str | None, out: Path) -> list[Stage]:
+def stages(device: str, out: Path, without: Sequence[str] = ()) -> list[Stage]:
     """Plan the run, the most valuable steps first. On the CPU it rehearses, with tiny cases."""
-    rehearsal, backends = device == "cpu", _BACKENDS[device]
+    on_gpu = device == "cuda"
+    backends = ("triton", "cuda") if on_gpu else ("cpu",)
+    benchmark = _python("benchmarks.kernels", "--suite", "gpu", "--device", device)
+    benchmark += ["--quick"] * (not on_gpu) + (["--without", *without] if without else [])
 
-    def timed(module: str, *arguments: object) -> list[str]:
-        return _module(f"benchmarks.{module}", "--device", device, "--out", out, *arguments)
+    def timing(name: str, groups: Sequence[str]) -> list[Stage]:
+        # The groups first run at once, untimed, to fill Triton's and Inductor's disk caches.
+        warm_ups = [Step(f"warm-{x}", [*benchmark, "--", x]) for x in groups]
+        timed = Step(f"time-{name}", [*benchmark, "--json", str(out / "gpu.json"), *groups])
+        return [Stage(75, warm_ups)] * on_gpu + [Stage(150, [timed])]
 
-    def report(suite: str, *more: str) -> list[str]:
-        return timed("kernels.report", "--suite", suite, "--rounds", 5, *more)
+    def tuning(backend: str) -> Stage:
+        arguments = (backend, "--device", device, "--json", out / f"tuning-{backend}.json")
+        step = Step(f"tune-{backend}", _python("benchmarks.gpu_check.tuning", *arguments))
+        return Stage(60, [step])
 
-    # Other kernels compile while nvcc works, and later steps find them in the disk caches.
-    warm_ups = [
-        Step(
-            f"warm-{kind}-{n}",
-            _module("benchmarks.gpu_check.warm_up", kind, n, count),
-            optional=True,
-        )
-        for kind, count in ({} if rehearsal else _WARM_UP_PROCESSES).items()
-        for n in range(count)
-    ]
-    benchmark = report("quick", "--no-compile") if rehearsal else report("gpu")
-    sweeps = [Step(f"sweep-{x}", timed("gpu_check.sweep", "--backend", x)) for x in backends]
-    check = Step("check", _module("rjm_fast", "check"))
+    first, *later = (_tests("tests", backend, *_FIRST_TESTS) for backend in backends)
+    # Triton needs no build, so it is tested while nvcc compiles for the GPU that is there.
+    build = Step("build", _python("benchmarks.gpu_check.build"), {"RJM_FAST_CUDA": "1"})
+    others = [f"--ignore={path}" for path in (*_FIRST_TESTS, *_TESTS_OF_EXTRAS)]
     return [
-        Stage(120, [_build(capability), *warm_ups]),
-        Stage(70, _tests("tests", device, _FIRST_TESTS)),
-        Stage(80, [Step("benchmark", benchmark)]),
-        *(Stage(35, [sweep]) for sweep in sweeps),
-        Stage(55, [step for backend in backends for step in _sanitizers(device, backend)]),
-        Stage(35, [Step("head", report("gpu-head"), skip_because="rehearsal" * rehearsal)]),
-        Stage(110, [*([] if rehearsal else _tests("conformance", device, _OTHER_TESTS)), check]),
+        Stage(200, [first, *[build] * on_gpu]),
+        *(Stage(70, [step]) for step in later),
+        *timing("headline", _HEADLINE),
+        *[Stage(120, [_tests("conformance", x, *others) for x in backends])] * on_gpu,
+        *timing("rest", [group for group in GPU if group not in _HEADLINE]),
+        Stage(90, [step for backend in backends for step in _sanitizers(backend)]),
+        *map(tuning, backends),
     ]
 
 
-def _answer(*command: str) -> str | None:
-    try:
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
-    except (OSError, subprocess.CalledProcessError):
-        return None
+def verdict(outcomes: Sequence[Outcome]) -> tuple[bool, str]:
+    """It passes if each backend's first tests all ran and passed, and no other step failed."""
+    judged = [x for x in outcomes if not x.name.startswith("warm-")]
+    faults = [
+        x
+        for x in judged
+        if x.status == FAILED or (x.name.startswith("tests") and x.status != PASSED)
+    ]
+    text = "Verdict: " + ("NOT PASSED" if faults else "passed")
+    for title, chosen in (("", faults), ("Not shown: ", [x for x in judged if x not in faults])):
+        if names := [f"{x.name} {x.status.lower()}" for x in chosen if x.status != PASSED]:
+            text += f". {title}{', '.join(names)}"
+    return not faults, f"{text}."
 
 
-def _stamp() -> dict[str, Any]:
-    """None stands for what this machine cannot tell, such as the commit of a copied tree."""
-    return {
-        "commit": _answer("git", "describe", "--always", "--dirty"),
-        "driver": _answer("nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"),
-        "nvcc": _answer(find_nvcc() or "nvcc", "--version"),
-        "torch": str(torch.__version__),
-        "absent_peers": contenders.absent(),
-    }
+def _answer(*command: str) -> str:
+    found = shutil.which(command[0]) and subprocess.run(command, capture_output=True, text=True)
+    return (found.stdout.strip() if found else "") or "unknown"
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_check", description=__doc__)
+def _summary(outcomes: Sequence[Outcome], stamp: str, timings: Path) -> str:
+    steps = [[x.name, x.status, f"{x.seconds:.0f}", x.detail] for x in outcomes]
+    figures = tables.describe(results.read(timings)) if timings.exists() else "Nothing was timed."
+    table = pages.table([["Step", "Status", "Seconds", "Last line"], *steps])
+    return f"{verdict(outcomes)[1]}\n\n{figures}\n\n{table}\n\n{stamp}\n"
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("python -m benchmarks.gpu_check", description=__doc__)
     add = parser.add_argument
     add("--device", choices=("cuda", "cpu"), default="cuda", help="cpu rehearses")
     add("--out", type=Path, default=ROOT / "build" / "gpu-check", help="a folder")
-    add("--skip", nargs="+", default=[], metavar="STEP", help="such as build, tests or sweep-cuda")
-    add("--time-scale", type=float, default=1.0, help=f"multiplies the limit of {_LIMIT_SECONDS} s")
+    add("--skip", nargs="+", default=[], metavar="STEP", help="such as build, tests or tune-cuda")
+    add("--without", nargs="+", default=[], metavar="NAME", help="contenders not to time")
+    add("--time-scale", type=positive_integer, default=1, help=f"times the limit of {_SECONDS} s")
     add("--commit", help="for the stamp, where the tree was copied without its history")
-    arguments = parser.parse_args(argv)
-    capability = None
-    if arguments.device == "cuda":
+    options = parser.parse_args(arguments)
+    if options.device == "cuda":
         if not torch.cuda.is_available():
             parser.error("torch finds no GPU; --device cpu rehearses this command without one")
-        if not torch.version.hip:
-            capability = ".".join(map(str, torch.cuda.get_device_capability()))
+        os.environ["TORCH_CUDA_ARCH_LIST"] = "{}.{}".format(*torch.cuda.get_device_capability())
 
     def is_named(step: Step, names: Sequence[str]) -> bool:
         return any(f"{step.name}-".startswith(f"{name}-") for name in names)
 
-    out = arguments.out.resolve()
-    plan = stages(arguments.device, capability, out)
+    out, scale = options.out.resolve(), options.time_scale
+    plan = stages(options.device, out, options.without)
     steps = [step for stage in plan for step in stage.steps]
-    if unknown := [x for x in arguments.skip if not any(is_named(step, [x]) for step in steps)]:
+    if unknown := [x for x in options.skip if not any(is_named(step, [x]) for step in steps)]:
         parser.error(f"--skip takes {', '.join(s.name for s in steps)}; got {', '.join(unknown)}")
     plan = [
         Stage(
-            seconds * arguments.time_scale,
-            [Step(s.name, [], {}, "--skip") if is_named(s, arguments.skip) else s for s in steps],
+            seconds * scale, [Step(x.name, []) if is_named(x, options.skip) else x for x in steps]
         )
         for seconds, steps in plan
     ]
     os.chdir(ROOT)
-    stamp, outcomes = _stamp(), []
-    stamp["commit"] = arguments.commit or stamp["commit"]
-    # After each step, so that a run which is cut off leaves all that it has found.
-    for outcome in run_stages(plan, out / "logs"):
-        outcomes.append(outcome)
-        summary = {"format": 1, "stamp": stamp, "steps": [each._asdict() for each in outcomes]}
-        (out / "summary.json").write_text(json.dumps(summary, indent=1) + "\n")
+    (out / "gpu.json").unlink(missing_ok=True)  # an earlier run's figures are not this one's
+    commit = options.commit or _answer("git", "describe", "--always", "--dirty")
+    driver = _answer("nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader")
+    stamp = f"Commit {commit}; driver {driver}; {_answer('nvcc', '--version').splitlines()[-1]}."
+    outcomes: list[Outcome] = []
+    last_test = [step.name for step in steps if is_named(step, ["tests"])][-1]
+    for stage in run_stages(plan, _SECONDS * scale, out / "logs"):
+        outcomes += stage
+        for name, status, seconds, detail in stage:
+            print(f"{name:<28}{status:<11}{seconds:>5.0f} s  {detail}", flush=True)
+        if stage[0].name == last_test:
+            print(verdict(outcomes)[1], flush=True)
+        # After each stage, so that a run which is cut off leaves all that it has found.
+        waiting = [Outcome(x.name, "NOT REACHED", 0, "") for x in steps[len(outcomes) :]]
+        summary = _summary(outcomes + waiting, stamp, out / "gpu.json")
+        (out / "summary.md").write_text(summary, "utf-8")
         shutil.make_archive(f"{out}", "zip", out)
-    if (best := out / "best-settings.txt").exists():
-        print(f"\n{best.read_text()}")
-    print(f"Logs, tables and plots are in {out}, and together in {out}.zip")
-    return int(any(outcome.status in ("failed", "timed out") for outcome in outcomes))
+    print(f"\n{summary}\nThis, the logs and the figures are in {out}, and together in {out}.zip")
+    return int(not verdict(outcomes)[0])
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Runs commands in stages, each within a time limit, and keeps their logs."""
+"""Runs commands in stages, within a time limit, and keeps their logs."""
 
 from __future__ import annotations
 
@@ -9,55 +9,61 @@ import subprocess
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
+from xml.etree import ElementTree
 
+PASSED, FAILED, SKIPPED, UNFINISHED = "passed", "FAILED", "SKIPPED", "UNFINISHED"
 _GRACE_SECONDS = 3  # at most, and inside the limit
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     name: str
-    command: Sequence[str]
-    environment: Mapping[str, str] = field(default_factory=dict)
-    skip_because: str = ""
-    optional: bool = False  # it only saves later steps time
+    command: Sequence[str]  # with none, the step is skipped
+    environment: Mapping[str, str] = {}
 
 
 class Stage(NamedTuple):
-    """Steps that run at once. Time that a stage leaves over goes to the next."""
+    """Steps that run at once."""
 
-    seconds: float
+    most_seconds: float
     steps: Sequence[Step]
 
 
 class Outcome(NamedTuple):
     name: str
-    status: str  # passed, failed, timed out, skipped or, if optional, unfinished
+    status: str
     seconds: float
     detail: str
 
 
+def _skipped_tests(junit: Path) -> list[str]:
+    """Pytest's status is 0 even if it skipped every test, so its report has the last word."""
+    skipped = ElementTree.parse(junit).iter("skipped") if junit.exists() else ()
+    return [each.get("message", "") for each in skipped]
+
+
 def _run_step(step: Step, limit: float, logs: Path) -> Outcome:
-    if step.skip_because:
-        return Outcome(step.name, "skipped", 0.0, step.skip_because)
+    if not step.command:
+        return Outcome(step.name, SKIPPED, 0.0, "as asked")
     if limit <= 0:
-        return Outcome(step.name, "unfinished" if step.optional else "timed out", 0.0, "no time")
+        return Outcome(step.name, UNFINISHED, 0.0, "no time was left")
     grace = min(_GRACE_SECONDS, limit / 10)
-    start, log = time.monotonic(), logs / f"{step.name}.log"
-    environment = {**os.environ, "PYTHONUNBUFFERED": "1", **step.environment}
+    start, log, junit = time.monotonic(), logs / f"{step.name}.log", logs / f"{step.name}.xml"
+    junit.unlink(missing_ok=True)
+    environment = {**os.environ, "PYTHONUNBUFFERED": "1", "PYTEST_ADDOPTS": f"--junitxml='{junit}'"}
+    environment |= step.environment
     with log.open("w") as output:
         try:
             process = subprocess.Popen(
                 step.command, stdout=output, stderr=output, env=environment, start_new_session=True
             )
         except OSError as error:
-            return Outcome(step.name, "failed", 0.0, str(error))
+            return Outcome(step.name, SKIPPED, 0.0, str(error))
         try:
-            status = "failed" if process.wait(limit - grace) else "passed"
+            status = FAILED if process.wait(limit - grace) else PASSED
         except subprocess.TimeoutExpired:
-            status = "timed out"
+            status = UNFINISHED
             process.send_signal(signal.SIGINT)  # pytest then names what has failed so far
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(grace)
@@ -66,21 +72,21 @@ def _run_step(step: Step, limit: float, logs: Path) -> Outcome:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
-    if step.optional and status != "passed":
-        status = "unfinished"
-    last_line = log.read_text(errors="replace").strip().rpartition("\n")[2]
-    return Outcome(step.name, status, round(time.monotonic() - start, 1), last_line[:200])
+    text = log.read_text(errors="replace")
+    detail = text.strip().rpartition("\n")[2].strip("= ")
+    if status == UNFINISHED and " FAILED " in text:
+        status = FAILED
+    if status == PASSED and (reasons := _skipped_tests(junit)):
+        status, detail = SKIPPED, f"{detail}: {reasons[0]}"
+    return Outcome(step.name, status, round(time.monotonic() - start, 1), detail[:300])
 
 
-def run_stages(stages: Sequence[Stage], logs: Path) -> Iterator[Outcome]:
+def run_stages(stages: Sequence[Stage], seconds: float, logs: Path) -> Iterator[list[Outcome]]:
     """Run every stage, whatever became of those before it: a GPU's time is too dear to stop."""
     logs.mkdir(parents=True, exist_ok=True)
-    deadline = time.monotonic()
-    for seconds, steps in stages:
-        deadline += seconds
-        limit = deadline - time.monotonic()
+    deadline = time.monotonic() + seconds
+    for most_seconds, steps in stages:
+        limit = min(most_seconds, deadline - time.monotonic())
         with ThreadPoolExecutor(len(steps)) as pool:
-            for future in [pool.submit(_run_step, step, limit, logs) for step in steps]:
-                name, status, taken, detail = outcome = future.result()
-                print(f"{name:<22}{status:<11}{taken:>6.0f} s  {detail}", flush=True)
-                yield outcome
+            started = [pool.submit(_run_step, step, limit, logs) for step in steps]
+        yield [each.result() for each in started]

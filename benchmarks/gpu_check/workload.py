@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 import rjm_fast
-from rjm_fast._backends import PREFERRED
-from rjm_fast._cli.arguments import usable_device
+
+from ..harness.arguments import usable_device
 
 # Few classes, rows that fit on chip, odd rows, very wide rows, and planes of few and many classes.
 SHAPES = ((301, 10), (37, 1003), (140, 50257), (2, 1_000_003), (2, 21, 9, 31), (2, 700, 33))
@@ -40,15 +40,8 @@ def visit(backend: str, device: torch.device) -> None:
             rjm_fast.rjm_loss_and_grad(logits, target, out=logits, weight=weight, backend=backend)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", type=usable_device, default="cuda")
-    parser.add_argument("--backend", help="default: each that is made for the device")
-    arguments = parser.parse_args()
-    for backend in [arguments.backend] if arguments.backend else PREFERRED[arguments.device.type]:
-        visit(backend, arguments.device)
-        print(f"ran {backend}")
-
-
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("backend")
+    parser.add_argument("--device", type=usable_device, default="cuda")
+    visit(**vars(parser.parse_args()))

@@ -7,12 +7,16 @@ from typing import Any
 
 Json = dict[str, Any]
 
+_RENAMED = {"CE": "eager", "compiled CE": "compiled", "chunked CE": "chunked"}
+_RENAMED["three bare products"] = "bare products"
+
 
 def _timings(entry: Json) -> Iterator[Json]:
     case = entry["case"]
     (rows, classes, *_), features = case["shape"], case["features"]
     scale, use = case.get("grad_output", case.get("upstream")), case.get("use", "")
     label = [
+        features and "head",
         " x ".join(map(str, (rows, features, classes) if features else case["shape"])),
         case["dtype"] != "float32" and case["dtype"],
         scale != 1 and f"loss * {scale}",
@@ -31,9 +35,9 @@ def _timings(entry: Json) -> Iterator[Json]:
     reasons |= {n: f"a call would take {s:.0f} s" for n, s in entry.get("skipped", {}).items()}
     reasons |= dict.fromkeys(entry.get("absent", ()), "not installed")
     for name, figures in entry["results"].items():
-        yield {**about, "contender": name.removeprefix("three "), **gradients, **figures}
+        yield {**about, "contender": _RENAMED.get(name, name), **gradients, **figures}
     for name, reason in reasons.items():
-        yield {**about, "contender": name, "not_timed": reason}
+        yield {**about, "contender": _RENAMED.get(name, name), "not_timed": reason}
 
 
 def upgraded(old: Json) -> Json:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import gc
 import platform
 import re
 import time
@@ -54,7 +53,6 @@ def weigh(trial: Trial, device: torch.device) -> dict[str, float]:
     """
     call, on_gpu = trial(), device.type == "cuda"
     on_linux = device.type == "cpu" and HAS_GLIBC and (_PROCESS / "smaps_rollup").exists()
-    gc.collect()
     if on_gpu:
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import gc
 import multiprocessing
 import os
 import resource
@@ -87,6 +88,8 @@ def _advance(name: str, *start: Any) -> Figures:
         _running[name] = _steps(*start)
     try:
         return next(_running[name])
+    except ModuleNotFoundError as error:
+        return {"not_timed": f"{error.name} is not installed"}
     except Exception as error:  # not every library's can be pickled, so only the text is sent
         return {"not_timed": f"failed: {summary(error)}"}
 
@@ -99,6 +102,7 @@ def _exit_with_parent() -> None:
 
 def _set_up(warm: bool) -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    gc.freeze()  # a collection would copy every page that is shared with the fork server
     libc = ctypes.CDLL(None)
     if warm and not (libc.mallopt(_M_MMAP_MAX, 0) and libc.mallopt(_M_TRIM_THRESHOLD, -1)):
         raise RuntimeError("malloc cannot be told to keep freed pages")

@@ -1,0 +1,1 @@
+"""Times the losses and the heads beside their peers."""

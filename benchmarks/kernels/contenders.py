@@ -1,9 +1,9 @@
-"""rjm_fast and its peers: who takes part in a case, and the loss that each computes."""
+"""Each contender's loss for each job, as its users would call it."""
 
 from __future__ import annotations
 
 import functools
-import importlib.util
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,179 +12,168 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import rjm_fast
-from rjm_fast._backends import PREFERRED
 
-from . import cases
-from .cases import Case
+from . import cases as c
 
-Loss = Callable[..., Tensor]  # of the logits and targets, or the hidden states, weight and targets
+Loss = Callable[..., Tensor]  # of the tensors that `trials.draw` gives, and of `keywords`
 
-OURS = "rjm_fast"  # then the backend's name, and after a comma the variant's if any
-CE, RJM, CHUNKED, TRL = "CE", "RJM", "chunked CE", "TRL"
-LIGER, QUACK, CUT = "Liger", "quack", "Cut Cross Entropy"
-COMPILED = "compiled "  # before a peer's name
-# The work that any loss must do.
-COPY, PRODUCTS = "copy", "bare products"
-
-_PACKAGES = {TRL: "trl", LIGER: "liger_kernel", QUACK: "quack", CUT: "cut_cross_entropy"}
-DISTRIBUTIONS = ("trl", "liger-kernel", "quack-kernels", "cut-cross-entropy")
 _TRL_CLASSES_A_CHUNK = 32768  # as its trainers pass
+_ENTROPY_BONUS = 0.01
 
 
-def rjm_formula(logits: Tensor, target: Tensor, label_smoothing: float = 0.0) -> Tensor:
-    """What one would write without this package, in the logits' own dtype."""
-    log_p = logits.log_softmax(1)
-    if target.is_floating_point():
-        loss = (target * (1 - (log_p / 2).exp())).sum(1).mean()
-    else:
-        loss = 1 - (log_p.gather(1, target.unsqueeze(1)) / 2).exp().mean()
-    if label_smoothing:
-        loss = (1 - label_smoothing) * loss + label_smoothing * (1 - (log_p / 2).exp().mean())
-    return loss
+def _rjm_formula(logits: Tensor, target: Tensor) -> Tensor:
+    """What one would write without this package."""
+    return 1 - (logits.log_softmax(1).gather(1, target.unsqueeze(1)) / 2).exp().mean()
 
 
-def kernel_backends(device: torch.device) -> list[str]:
-    """Return the kernels for this device, or the fallback if it has none."""
-    suited = PREFERRED.get(device.type, ())
-    return [name for name in rjm_fast.available_backends() if name in suited] or ["torch"]
+def _torch_cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    softcap: float | None = None,
+    sample_weight: Tensor | None = None,
+    normalizer: Tensor | None = None,
+    **keywords: Any,
+) -> Tensor:
+    logits = logits if softcap is None else softcap * (logits / softcap).tanh()
+    if sample_weight is not None:
+        losses = F.cross_entropy(logits, target, **keywords | {"reduction": "none"}) * sample_weight
+        return losses if "reduction" in keywords else losses.mean()
+    if normalizer is not None:
+        return F.cross_entropy(logits, target, reduction="sum", **keywords) / normalizer
+    return F.cross_entropy(logits, target, **keywords)
 
 
-def is_installed(name: str) -> bool:
-    if name == CHUNKED:
-        return hasattr(F, "linear_cross_entropy")
-    return name not in _PACKAGES or importlib.util.find_spec(_PACKAGES[name]) is not None
+def _torch_divergence(
+    logits: Tensor, teacher: Tensor, q: float = 0.0, jsd_beta: float | None = None
+) -> Tensor:
+    log_p, log_y = logits.log_softmax(-1), teacher.log_softmax(-1)
+    kl = functools.partial(F.kl_div, reduction="batchmean", log_target=True)
+    if jsd_beta is not None:
+        log_m = torch.logaddexp(log_p + math.log1p(-jsd_beta), log_y + math.log(jsd_beta))
+        return jsd_beta * kl(log_m, log_y) + (1 - jsd_beta) * kl(log_m, log_p)
+    if q == 0:
+        return kl(log_p, log_y)
+    return (1 - torch.lerp(log_y, log_p, q).exp().sum(-1)).mean() / (q * (1 - q))
 
 
-def absent() -> list[str]:
-    return [name for name in (CHUNKED, *_PACKAGES) if not is_installed(name)]
+def _policy(log_prob: Tensor, entropy: Tensor) -> Tensor:
+    return -(log_prob + _ENTROPY_BONUS * entropy).mean()
 
 
-def is_compiled(name: str) -> bool:
-    return name.startswith(COMPILED) or name.endswith(cases.COMPILED)
+def _torch_policy(x: Tensor, w: Tensor, target: Tensor) -> Tensor:
+    log_p = F.linear(x, w).log_softmax(-1)
+    return _policy(log_p.gather(1, target[:, None])[:, 0], -(log_p.exp() * log_p).sum(-1))
 
 
-def _peers(case: Case, device: torch.device) -> list[str]:
-    on_gpu = device.type == "cuda"
-    if case.features:
-        if case.alone:
-            return [CHUNKED]
-        if case.use:
-            return [CE, CHUNKED, TRL]
-        return [CE, COMPILED + CE, CHUNKED, TRL, *[LIGER, CUT] * on_gpu]
-    if case.alone:
-        return []
-    peers = [CE, RJM, COMPILED + CE, COMPILED + RJM]
-    if on_gpu and len(case.shape) == 2 and not case.probabilities:
-        peers += [LIGER] if case.label_smoothing else [LIGER, QUACK]
-    return peers
+_TORCH: dict[str, Loss] = {
+    c.LOSS: _torch_cross_entropy,
+    c.BINARY: F.binary_cross_entropy_with_logits,
+    c.HEAD: lambda x, w, t, **keywords: _torch_cross_entropy(F.linear(x, w), t, **keywords),
+    c.LOG_PROB: _torch_policy,
+    c.DISTILLATION: _torch_divergence,
+    c.DISTILLATION_HEAD: lambda x, w, y, v, **keywords: _torch_divergence(
+        F.linear(x, w), F.linear(y, v), **keywords
+    ),
+}
 
 
-def names_for(case: Case, device: torch.device, compiled: bool = True) -> list[str]:
-    """Return the contenders in the order of their turns, whether they are installed or not."""
-    names = [COPY] if not case.features else [] if case.alone else [PRODUCTS]
-    for backend in kernel_backends(device):
-        names += [f"{OURS} {backend}", *(f"{OURS} {backend}, {each}" for each in case.variants)]
-    return [name for name in names + _peers(case, device) if compiled or not is_compiled(name)]
+def _ours(job: str, options: tuple[str, ...], backend: str) -> Loss:
+    family = "cross_entropy" if c.CROSS_ENTROPY in options else "rjm_loss"
+    name = {
+        c.LOSS: family,
+        c.BINARY: "binary_rjm_loss_with_logits",
+        c.HEAD: f"linear_{family}",
+        c.LOG_PROB: "linear_log_prob_and_entropy",
+        c.DISTILLATION: "distillation_loss",
+        c.DISTILLATION_HEAD: "linear_distillation_loss",
+    }[job]
+    loss = functools.partial(getattr(rjm_fast, name), backend=backend)
+    if job == c.LOG_PROB:
+        return lambda *tensors: _policy(*loss(*tensors))
+    if c.STATS in options:
+        return lambda *tensors: loss(*tensors, return_stats="all")[0]
+    if c.CUSTOM in options:
+        return rjm_fast.CustomLoss(lambda p: 1 - p.sqrt())
+    return functools.partial(loss, inplace_backward=True) if c.IN_PLACE in options else loss
 
 
-def _our_loss(backend: str, variant: str, case: Case, weights: Tensor) -> Loss:
-    options: dict[str, Any] = {
-        "backend": backend,
-        "label_smoothing": case.label_smoothing,
-        "inplace_backward": case.inplace or variant == cases.IN_PLACE,
-    }
-    loss: Callable[..., Any] = functools.partial(rjm_fast.rjm_loss, **options)
-    match variant:
-        case "" | cases.IN_PLACE:
-            return loss
-        case cases.CROSS_ENTROPY:
-            return functools.partial(rjm_fast.cross_entropy, **options)
-        case cases.QUARTER:
-            return lambda x, t: loss(x, t) / 4
-        case cases.GRAD_SCALER:
-            scaler = torch.amp.GradScaler(weights.device.type)
-            return lambda x, t: scaler.scale(loss(x, t))
-        case cases.COMPILED:
-            return _compile(lambda x, t: loss(x, t))
-        case cases.SAMPLE_WEIGHT:
-            return functools.partial(loss, sample_weight=weights)
-        case cases.STATS:
-            return lambda x, t: loss(x, t, return_stats=True)[0]
-        case cases.ALL_STATS:
-            return lambda x, t: loss(x, t, return_stats="all")[0]
-        case cases.CUSTOM:
-            return rjm_fast.CustomLoss(lambda p: 1 - p.sqrt(), label_smoothing=case.label_smoothing)
-    raise ValueError(f"the loss has no variant {variant!r}")
+def _trl(job: str) -> Loss:
+    if job == c.DISTILLATION_HEAD:
+        from trl.kernels.chunked_divergence import ChunkedDivergenceFunction as Divergence
 
-
-def _peer_loss(name: str, case: Case) -> Loss:
-    smoothing = case.label_smoothing
-    if name == LIGER:
-        from liger_kernel.transformers import LigerCrossEntropyLoss
-
-        return LigerCrossEntropyLoss(label_smoothing=smoothing)
-    if name == QUACK:
-        from quack.cross_entropy import cross_entropy
-
-        return functools.partial(cross_entropy, inplace_backward=case.inplace)
-    loss: Loss = F.cross_entropy if name == CE else rjm_formula
-    return lambda x, t: loss(x, t, label_smoothing=smoothing)
-
-
-def _our_head(backend: str, variant: str, case: Case, weights: Tensor) -> Loss:
-    options: dict[str, Any] = {"backend": backend}
-    if variant == cases.HALF_IGNORED:
-        options["skip_ignored"] = True
-    if case.use == cases.TOKEN_WEIGHTS:
-        options["sample_weight"] = weights
-    if case.use == cases.FROZEN:
-        options["reduction"] = "none"
-    if variant == cases.CROSS_ENTROPY:
-        return functools.partial(rjm_fast.linear_cross_entropy, **options)
-    return functools.partial(rjm_fast.linear_rjm_loss, **options)
-
-
-def _eager_head(x: Tensor, w: Tensor, t: Tensor, reduction: str = "mean") -> Tensor:
-    return F.cross_entropy(F.linear(x, w), t, reduction=reduction)
-
-
-def _trl_head(x: Tensor, w: Tensor, t: Tensor, reduction: str = "mean") -> Tensor:
+        return lambda x, w, y, v, jsd_beta=0.0: Divergence.apply(x, w, None, y, v, None, jsd_beta)[
+            0
+        ].mean()
     from trl.kernels import ChunkedLogProbFunction
 
-    # No bias, temperature, softcap or scale, and none of the statistics that its trainers log.
-    log_p = ChunkedLogProbFunction.apply(x, w, None, t, 1.0, _TRL_CLASSES_A_CHUNK, None, 1.0, ())[0]
-    return -log_p.mean() if reduction == "mean" else -log_p
+    def head(x: Tensor, w: Tensor, target: Tensor, *outputs: str) -> Any:
+        counted = target != -100  # its trainers drop the other rows on a GPU
+        settings = (1.0, _TRL_CLASSES_A_CHUNK, None, 1.0)  # no temperature, softcap or scale
+        return ChunkedLogProbFunction.apply(
+            x[counted], w, None, target[counted], *settings, outputs
+        )
+
+    if job == c.LOG_PROB:
+        return lambda *tensors: _policy(*head(*tensors, "entropy")[:2])  # type: ignore[call-arg]
+    return lambda *tensors: -head(*tensors)[0].mean()
 
 
-def _peer_head(name: str, case: Case, weights: Tensor) -> Loss:
-    if name == LIGER:
-        from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
+def _liger(job: str) -> Loss:
+    from liger_kernel import ops, transformers
 
-        liger = LigerFusedLinearCrossEntropyLoss()
-        return lambda x, w, t: liger(w, x, t)
-    if name == CUT:
-        from cut_cross_entropy import linear_cross_entropy
+    def policy(x: Tensor, w: Tensor, target: Tensor) -> Tensor:
+        head = ops.LigerFusedLinearScaledCrossEntropyFunction
+        nll, entropy = head.apply(x, w, target, return_entropy=True)
+        return _policy(-nll, entropy)
 
-        return linear_cross_entropy
-    head: Loss = _trl_head if name == TRL else _eager_head
-    if name == CHUNKED:
-        chunking = torch.nn.LinearCrossEntropyOptions()
-        head = functools.partial(F.linear_cross_entropy, options=chunking)
-    if case.use == cases.TOKEN_WEIGHTS:
-        return lambda x, w, t: (head(x, w, t, reduction="none") * weights).mean()
-    return functools.partial(head, reduction="none") if case.use == cases.FROZEN else head
+    # Its modules are made once for each set of options, and not in every timed call.
+    module = functools.cache(lambda name, **keywords: getattr(transformers, name)(**keywords))
+    losses: dict[str, Loss] = {
+        c.LOSS: lambda z, t, **keywords: module("LigerCrossEntropyLoss", **keywords)(z, t),
+        c.HEAD: lambda x, w, t: module("LigerFusedLinearCrossEntropyLoss")(w, x, t),
+        c.LOG_PROB: policy,
+        c.DISTILLATION_HEAD: lambda *tensors, jsd_beta=0.0: module(
+            "LigerFusedLinearJSD", jsd_beta=jsd_beta
+        )(*tensors, None),
+    }
+    return losses[job]
 
 
-def _compile(loss: Loss) -> Loss:
+def _compiled(loss: Loss) -> Loss:
     # With fullgraph, what cannot be compiled is an error, and is not timed as if it had been.
-    return torch.compile(loss, dynamic=False, fullgraph=True)
+    return torch.compile(lambda *x, **keywords: loss(*x, **keywords), dynamic=False, fullgraph=True)
 
 
-def loss_for(name: str, case: Case, weights: Tensor) -> Loss:
-    """Return a contender's loss. `weights` has one entry for each target."""
-    if name.startswith(COMPILED):
-        return _compile(loss_for(name.removeprefix(COMPILED), case, weights))
-    if name.startswith(OURS):
-        backend, _, variant = name.removeprefix(f"{OURS} ").partition(", ")
-        return (_our_head if case.features else _our_loss)(backend, variant, case, weights)
-    return _peer_head(name, case, weights) if case.features else _peer_loss(name, case)
+def loss_of(contender: str, case: c.Case) -> Loss:
+    """Peers are imported here, so one that is not installed is reported and the others run."""
+    match contender.partition(", ")[0]:
+        case c.EAGER:
+            return _TORCH[case.job]
+        case c.COMPILED:
+            return _compiled(_TORCH[case.job])
+        case c.FORMULA:
+            return _rjm_formula
+        case c.COMPILED_FORMULA:
+            return _compiled(_rjm_formula)
+        case c.CHUNKED:
+            chunking = torch.nn.LinearCrossEntropyOptions()
+            return functools.partial(F.linear_cross_entropy, options=chunking)
+        case c.TRL:
+            return _trl(case.job)
+        case c.LIGER:
+            return _liger(case.job)
+        case c.QUACK if case.job == c.HEAD:
+            from quack.linear_cross_entropy import chunked_linear_cross_entropy
+
+            return chunked_linear_cross_entropy
+        case c.QUACK:
+            from quack.cross_entropy import cross_entropy
+
+            return functools.partial(cross_entropy, inplace_backward=c.IN_PLACE in case.options)
+        case c.CUT:
+            from cut_cross_entropy import linear_cross_entropy
+
+            return linear_cross_entropy
+        case ours:
+            loss = _ours(case.job, case.options, ours.removeprefix(f"{c.OURS} "))
+            return _compiled(loss) if c.TRACED in case.options else loss

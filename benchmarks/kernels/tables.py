@@ -1,219 +1,195 @@
-"""Turns a run into Markdown tables, and puts them in the pages that quote them."""
+"""Turns the timings into Markdown tables: one for each group of cases, and some across them."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Sequence
+import statistics
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
-from . import cases, results
-from .cases import Case
-from .contenders import CE, CHUNKED, COMPILED, COPY, OURS, PRODUCTS
-from .results import Report, Row
+from ..harness import pages
+from ..harness.results import Results, Run, describe_machine
+from . import cases as c
 
-STEADY, WARM, HEAD = "Steady loop", "Warm allocator", "Head"
+SWEEP, NAMED = "sweep", 5  # its group, and how many of its worst cases are shown
+_HEADLINE = ("small", "binary", "head", "distillation", "distillation-head")  # after "logits"
 _MIB = 2**20
 
 
-def _table(header: Sequence[str], lines: Sequence[Sequence[str]], labels: int = 1) -> str:
-    from tabulate import tabulate  # here, so that a machine without it can still measure
+class Row(NamedTuple):
+    """One of our contenders on one case."""
 
-    if not lines:
-        return ""
-    alignment = ["left"] * labels + ["right"] * (len(header) - labels)
-    return tabulate(lines, header, "pipe", colalign=alignment, disable_numparse=True)
+    run: Run
+    label: str
+    option: str  # its own
+    others: dict[str, Run]  # the peers that did the same job, and the copy or the products
+
+    @property
+    def peers(self) -> list[str]:
+        return [name for name in self.others if name not in (c.COPY, c.PRODUCTS)]
+
+    def speed_over(self, name: str) -> float:
+        return self.others[name]["seconds"] / self.run["seconds"] if name in self.others else 0.0
+
+    @property
+    def speed_up(self) -> float:
+        """Over the fastest peer, or 0 if none was timed."""
+        return min(map(self.speed_over, self.peers), default=0.0)
 
 
-def _cell(form: str, value: float | None) -> str:
-    return "" if value is None else form.format(value)
+def rows_of(runs: Iterable[Run]) -> list[Row]:
+    by_case: dict[tuple[str, str], list[tuple[str, str, Run]]] = {}
+    for run in runs:
+        if "not_timed" not in run:
+            name, _, option = run["contender"].partition(", ")
+            by_case.setdefault((run["group"], run["case"]), []).append((name, option, run))
+    rows = []
+    for (_, case), entries in by_case.items():
+        ours = {name for name, _, _ in entries if name.startswith(c.OURS)}
+        for name, option, run in (entry for entry in entries if entry[0] in ours):
+            others = {
+                peer: theirs
+                for wanted in ("", option)  # a peer with the same option replaces the plain one
+                for peer, its_option, theirs in entries
+                if peer not in ours and its_option == wanted
+                if theirs.get("logits") == run.get("logits")
+            }
+            backend = name.removeprefix(f"{c.OURS} ") if len(ours) > 1 else ""
+            rows.append(Row(run, ", ".join(filter(None, (case, option, backend))), option, others))
+    return rows
 
 
-def _mebibytes(size: float | None) -> str:
-    return "n/a" if size is None else f"{max(size, 0) / _MIB:.0f}"
+Column = Callable[[Row], str]
 
 
-def _milliseconds(seconds: float) -> str:
+def _table(rows: list[Row], columns: dict[str, Column]) -> str:
+    """Columns that would be empty are left out."""
+    cells = {title: [*map(column, rows)] for title, column in columns.items()}
+    kept = [[title, *column] for title, column in cells.items() if any(column)]
+    lines = list(zip(["Case", *(row.label for row in rows)], *kept, strict=True))
+    return pages.table(lines) if rows else "This run did not measure these."
+
+
+def _number(form: str, value: float | None) -> str:
+    return form.format(value) if value else ""
+
+
+def _milliseconds(run: Run) -> str:
+    seconds = run["seconds"]
     return f"{seconds * 1e3:.{0 if seconds >= 0.1 else 1 if seconds >= 1e-3 else 3}f}"
 
 
-def _spread(row: Row) -> str:
-    samples = row.results[row.name]["samples"]
-    return f"{(max(samples) - min(samples)) / row.seconds:.0%}" if len(samples) > 1 else ""
+def _spread(run: Run) -> str:
+    samples = run.get("samples") or [0]
+    return _number("{:.0%}", (max(samples) - min(samples)) / run["seconds"])
 
 
-def _head_memory(row: Row, name: str) -> str:
-    if name not in row.results:
-        return "not run"
-    peak = row.results[name]["peak_bytes"]
-    return _mebibytes(peak and peak - row.case.head_gradient_bytes)
+def _mebibytes(run: Run, field: str = "peak_bytes") -> str:
+    return "" if run.get(field) is None else f"{run[field] / _MIB:,.0f}"
 
 
-def full_label(row: Row) -> str:
-    return f"{row.label}, {row.variant}" if row.variant else row.label
+def _beyond_gradients(run: Run) -> str:
+    known = run.get("peak_bytes") and run.get("result_bytes")
+    return f"{max(run['peak_bytes'] - run['result_bytes'], 0) / _MIB:,.0f}" if known else ""
 
 
-def beside_peers(report: Report) -> dict[str, list[Row]]:
-    """Return the rows that compare with the peers, by the title of their table."""
-    groups: dict[str, list[Row]] = {STEADY: [], WARM: [], HEAD: []}
-    for row in results.rows(report):
-        if row.variant in ("", cases.IN_PLACE):
-            warm = row.case.allocator == "warm"
-            groups[HEAD if row.case.features else WARM if warm else STEADY].append(row)
-    return groups
+def _time_over(name: str) -> Column:
+    return lambda row: _number("{:.2f}", name in row.others and 1 / row.speed_over(name))
 
 
-def _headline(steady: list[Row], warm: list[Row]) -> str:
-    in_place = {row.label: row.speed_up for row in steady if row.variant}
-    warm_rows = {row.label: row for row in warm}
-    lines = []
-    for row in steady:
-        if row.peers and not row.variant:
-            kernel = warm_rows.get(row.label)
-            lines.append(
-                [
-                    row.label,
-                    _cell("**{:.1f}x**", row.speed_up),
-                    _cell("{:.1f}x", in_place.get(row.label)),
-                    _cell("{:.1f}x", kernel.speed_up if kernel else None),
-                ]
-            )
-    return _table(["Logits", STEADY, "With `inplace_backward`", WARM], lines)
+def _speed_over(name: str, memory: bool = False) -> Column:
+    def cell(row: Row) -> str:
+        size = _mebibytes(row.others.get(name, {})) if memory else ""
+        return _number("{:.2f}x", row.speed_over(name)) + (size and f", {size} MiB")
+
+    return cell
 
 
-def _logits(rows: list[Row]) -> str:
-    peers = list(dict.fromkeys(peer for row in rows for peer in row.peers))
-    header = ["Logits", "ms", "Spread", "Copy speed", "Fastest peer", *peers]
-    lines = []
-    for row in rows:
-        peaks = [row.results[peer]["peak_bytes"] for peer in row.peers]
-        lines.append(
-            [
-                full_label(row),
-                _milliseconds(row.seconds),
-                _spread(row),
-                _cell("{:.0%}", row.speed_over(COPY)),
-                _cell("**{:.2f}x**", row.speed_up),
-                *(_cell("{:.1f}x", row.speed_over(peer)) for peer in peers),
-                _mebibytes(row.results[row.name]["peak_bytes"]),
-                _mebibytes(None if None in peaks else min(peaks)) if peaks else "",
-            ]
-        )
-    return _table([*header, "MiB", "Leanest peer's MiB"], lines)
+def _group(name: str, rows: list[Row]) -> str:
+    peers = dict.fromkeys(peer for row in rows for peer in row.peers)
+    if name == "summed":
+        held = {"MiB held": lambda row: _mebibytes(row.run, "held_bytes")}
+        held["By eager torch"] = lambda row: _mebibytes(row.others.get(c.EAGER, {}), "held_bytes")
+        return _table(rows, held)
+    memory = name not in ("small", "warm", "reuse", SWEEP)
+    columns: dict[str, Column] = {"ms": lambda row: _milliseconds(row.run)}
+    columns["Spread"] = lambda row: _spread(row.run)
+    if name == "classes":
+        columns["ns a logit"] = lambda row: f"{row.run['seconds'] / row.run['logits'] * 1e9:.1f}"
+    columns |= {"Copies": _time_over(c.COPY), "Bare products": _time_over(c.PRODUCTS)}
+    if memory:
+        columns["MiB"] = lambda row: _mebibytes(row.run)
+    if name.endswith("head"):
+        columns["Beyond the gradients"] = lambda row: _beyond_gradients(row.run)
+    return _table(rows, columns | {f"Over {peer}": _speed_over(peer, memory) for peer in peers})
 
 
-def _cross_entropy(rows: list[Row]) -> str:
-    lines = [
-        [
-            row.label,
-            row.case.allocator,
-            _milliseconds(row.seconds),
-            *(_cell("{:.1f}x", row.speed_over(peer)) for peer in (CE, COMPILED + CE)),
-            _cell("{:.2f}", row.time_over(row.plain)),
-        ]
-        for row in rows
-        if row.variant == cases.CROSS_ENTROPY
+def _sweep(rows: list[Row]) -> str:
+    speeds = [row.speed_up for row in rows if row.speed_up] or [0.0]
+    slower, median = sum(speed < 1 for speed in speeds), statistics.median(speeds)
+    return f"Of {len(rows)} cases, {slower} were slower than torch. The median was {median:.1f}x."
+
+
+def headline(groups: dict[str, list[Row]]) -> list[Row]:
+    plain = [row for row in groups.get("logits", ()) if not row.option and row.peers]
+    return plain + [groups[name][0] for name in _HEADLINE if groups.get(name)]
+
+
+def _headline(groups: dict[str, list[Row]]) -> str:
+    warm = {row.label: row.speed_up for row in groups.get("warm", ())}
+    return _table(
+        headline(groups),
+        {
+            "Over eager torch": lambda row: _number("**{:.1f}x**", row.speed_over(c.EAGER)),
+            "Over compiled": lambda row: _number("{:.1f}x", row.speed_over(c.COMPILED)),
+            "Over the faster, warm allocator": lambda row: _number("{:.1f}x", warm.get(row.label)),
+            "MiB": lambda row: _mebibytes(row.run),
+            "Eager torch's": lambda row: _mebibytes(row.others.get(c.EAGER, {})),
+        },
+    )
+
+
+def _losses(rows: list[Row]) -> str:
+    lost = [
+        row for row in rows if 0 < row.speed_up < 1 and row.run["group"] not in (SWEEP, "summed")
     ]
-    return _table(["Case", "Allocator", "ms", CE, COMPILED + CE, "Time over RJM's"], lines, 2)
+    columns: dict[str, Column] = {
+        "Group": lambda row: row.run["group"],
+        "Fastest peer": lambda row: min(row.peers, key=row.speed_over),
+        "Our speed over it": lambda row: f"{row.speed_up:.2f}x",
+    }
+    return _table(lost, columns) if lost else "No peer was faster in any of the fixed cases."
 
 
-def _options(rows: list[Row]) -> str:
-    lines = []
-    for row in rows:
-        if row.variant not in ("", cases.IN_PLACE, cases.CROSS_ENTROPY) and not row.case.features:
-            on_stats = row.variant == cases.ALL_STATS
-            base = f"{row.plain}, {cases.STATS}" if on_stats else row.plain
-            lines.append(
-                [
-                    row.label,
-                    row.case.allocator,
-                    f"`{row.variant}`",
-                    f"`{cases.STATS}`" if on_stats else "the plain call",
-                    _milliseconds(row.seconds),
-                    _cell("**{:.2f}**", row.time_over(base)),
-                ]
-            )
-    return _table(["Logits", "Allocator", "With", "Compared with", "ms", "Time ratio"], lines, 4)
+def not_timed(runs: list[Run]) -> str:
+    reasons: dict[tuple[str, str], list[str]] = {}
+    for run in (run for run in runs if "not_timed" in run):
+        name = run["contender"].partition(", ")[0]
+        reasons.setdefault((name, run["not_timed"]), []).append(run["case"])
+    lines = [[*key, x[0] + " and others" * (len(set(x)) > 1)] for key, x in reasons.items()]
+    return pages.table([["Not timed", "Reason", "Case"], *lines]) if lines else "All were timed."
 
 
-def _head(rows: list[Row]) -> str:
-    header = ["Tokens x features x classes", "Time over bare products", "Fastest peer", CE]
-    lines = [
-        [
-            row.label,
-            _cell("**{:.2f}**", row.time_over(PRODUCTS)),
-            _cell("{:.2f}x", None if row.case.alone else row.speed_up),
-            _cell("{:.2f}x", row.speed_over(CE)),
-            *(_head_memory(row, name) for name in (row.name, CHUNKED, CE)),
-        ]
-        for row in rows
-    ]
-    return _table([*header, "MiB", "Chunked CE's MiB", "CE's MiB"], lines)
+def grouped(results: Results) -> dict[str, list[Row]]:
+    rows = rows_of(results["runs"])
+    names = dict.fromkeys([*c.CPU, SWEEP, *(row.run["group"] for row in rows)])
+    return {name: [row for row in rows if row.run["group"] == name] for name in names}
 
 
-def _head_contenders(rows: list[Row]) -> str:
-    lines = []
-    for row in rows:
-        for index, (name, result) in enumerate(row.results.items()):
-            if name.startswith(row.plain) or not name.startswith(OURS):
-                lines.append(
-                    [
-                        "" if index else row.label,
-                        name,
-                        _milliseconds(result["seconds"]),
-                        str(len(result["samples"]) or ""),
-                        _cell("{:.2f}", row.speed_over(name)),
-                        "" if name == PRODUCTS else _head_memory(row, name),
-                    ]
-                )
-    return _table(["Case", "Contender", "ms", "Turns", "Time over ours", "MiB"], lines, 2)
-
-
-def _not_timed(report: Report) -> str:
-    absent = dict.fromkeys(name for entry in report["cases"] for name in entry["absent"])
-    lines = [["every case", name, "not installed"] for name in absent]
-    for entry in report["cases"]:
-        label = Case.from_json(entry["case"]).label
-        lines += [[label, name, f"failed: {why}"] for name, why in entry["failures"].items()]
-        for name, seconds in entry["skipped"].items():
-            lines.append([label, name, f"a call would take about {seconds:.0f} s"])
-    return _table(["Case", "Not timed", "Reason"], lines, 3) or "Every contender was timed."
-
-
-def sections(report: Report) -> dict[str, str]:
-    """Return every table by its title. One that the run has no rows for is empty."""
-    rows, groups = results.rows(report), beside_peers(report)
-    older = "" if report["settings"] else " In this run all contenders shared one process."
+def tables(results: Results) -> dict[str, str]:
+    groups, runs = grouped(results), results["runs"]
+    named = [row for row in groups[SWEEP] if row.run.get("confirmed")]
+    worst = sorted(named, key=lambda row: row.speed_up)[:NAMED]
     return {
-        "Machine": f"{results.describe_machine(report)}.{older}",
-        "Headline": _headline(groups[STEADY], groups[WARM]),
-        "Head headline": _head([r for r in groups[HEAD] if not (r.case.use or r.case.alone)]),
-        STEADY: _logits(groups[STEADY]),
-        WARM: _logits(groups[WARM]),
-        "Cross entropy": _cross_entropy(rows),
-        "Options": _options(rows),
-        HEAD: _head(groups[HEAD]),
-        "Head contenders": _head_contenders(groups[HEAD]),
-        "Not timed": _not_timed(report),
+        **{name: _group(name, rows) for name, rows in (groups | {SWEEP: worst}).items()},
+        "Sweep in all": _sweep(groups[SWEEP]),
+        "Headline": _headline(groups),
+        "Losses": _losses(rows_of(runs)),
+        "Not timed": not_timed(runs),
     }
 
 
-def markdown(report: Report) -> str:
-    found = sections(report)
-    del found["Headline"], found["Head headline"]  # they repeat figures of the others
-    return "\n".join(f"**{title}**\n\n{text}\n" for title, text in found.items() if text)
-
-
-def filled(page: str, file_name: str, report: Report) -> str:
-    """Return the page with the paragraph under each `<!-- file_name: title -->` written anew."""
-    found = sections(report)
-
-    def paragraph(place: re.Match[str]) -> str:
-        marker, title = place.groups()
-        if title not in found:
-            raise ValueError(f"there is no table {title!r}, only {', '.join(found)}")
-        return f"{marker}\n{found[title] or 'This run did not measure these.'}\n"
-
-    places = rf"^(<!-- (?:\S+/)?{re.escape(file_name)}: (.+) -->)\n(?:.+\n)*"
-    text, count = re.subn(places, paragraph, page, flags=re.MULTILINE)
-    if not count:
-        raise ValueError(f"it has no line such as <!-- {file_name}: Headline -->")
-    return text
+def describe(results: Results) -> str:
+    found, titles = tables(results), [*dict.fromkeys(run["group"] for run in results["runs"])]
+    titles += ["Sweep in all"] * (SWEEP in titles) + ["Not timed"]
+    parts = [f"{title}\n\n{found.get(title, 'None was timed.')}" for title in titles]
+    return "\n\n".join([describe_machine(results), *parts])

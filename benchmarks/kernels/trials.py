@@ -1,111 +1,171 @@
-"""One forward and backward pass of a contender through autograd, on random data."""
+"""A contender's forward and backward pass through autograd, on random data."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+import random
 import sys
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from rjm_fast._cli.measurement import Trial
+import rjm_fast
+from rjm_fast._backends import PREFERRED
 
-from . import cases, contenders
-from .cases import Case
+from ..harness import turns
+from ..harness.results import Run
+from ..harness.timing import Trial
+from . import cases as c
+from .contenders import loss_of
 
-# Every process draws its own copy of the data. Repeating a long block makes that quick, and a prime
-# length keeps the rows different.
-_RANDOM_BLOCK = 1_000_003
-
-
-class Inputs(NamedTuple):
-    leaves: tuple[Tensor, ...]  # the logits, or the hidden states and the weight
-    target: Tensor
-    weights: Tensor  # one for each target
+# Every process draws the same data. Repeating a long block makes that quick, and a prime length
+# keeps the rows different.
+_RANDOM_BLOCK = 100_003
+_SUMMED_LOSSES = 20
 
 
-@functools.lru_cache(maxsize=2)
-def inputs_for(case: Case, device: torch.device) -> Inputs:
-    """Return the case's data, which is the same in every process."""
+@functools.cache  # for the contenders that share a process
+def _normal(
+    shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, seed: int, scale: float
+) -> Tensor:
+    size, generator = math.prod(shape), torch.Generator().manual_seed(seed)
+    block = scale * torch.randn(min(size, _RANDOM_BLOCK), generator=generator)
+    return block.to(device, dtype).repeat(-(-size // len(block))).resize_(shape)
+
+
+def draw(case: c.Case, device: torch.device, rows: int) -> tuple[list[Tensor], dict[str, Any]]:
+    """Return the loss's tensors, those that get a gradient first, and its keywords."""
+    (_, classes, *plane), options, seeds = case.shape, case.options, itertools.count()
     generator = torch.Generator().manual_seed(0)
 
     def normal(*shape: int, scale: float = 1.0) -> Tensor:
-        size = math.prod(shape)
-        block = scale * torch.randn(min(size, _RANDOM_BLOCK), generator=generator)
-        return block.to(device, case.torch_dtype).repeat(-(-size // len(block))).resize_(shape)
+        return _normal(shape, getattr(torch, case.dtype), device, next(seeds), scale).detach()
 
-    rows, classes, *plane = case.shape
-    target = torch.randint(classes, (rows, *plane), generator=generator).to(device)
-    weights = 0.5 + torch.rand(target.shape, generator=generator).to(device)
-    if case.features:
-        hidden, matrix = (normal(n, case.features, scale=case.features**-0.25) for n in case.shape)
-        trained = case.use != cases.FROZEN
-        return Inputs((hidden.requires_grad_(), matrix.requires_grad_(trained)), target, weights)
-    if case.probabilities:
-        target = normal(*case.shape).softmax(1)
-    return Inputs((normal(*case.shape).requires_grad_(),), target, weights)
+    def logits() -> Tensor:
+        if c.EVERY_OTHER in options:
+            return normal(rows, 2 * classes, *plane)[:, ::2]
+        if c.PADDED in options:
+            return normal(rows, classes + 3, *plane)[:, :classes]
+        if c.TRANSPOSED in options:
+            return normal(classes, rows, *plane).transpose(0, 1)
+        if c.CHANNELS_LAST in options:
+            return normal(rows, *plane, classes).movedim(-1, 1)
+        return normal(rows, classes, *plane)
 
-
-def forget() -> None:
-    """Drop the data and the compiled code, of which torch keeps only a few shapes."""
-    inputs_for.cache_clear()
-    if "torch._dynamo" in sys.modules:  # importing it takes seconds
-        torch.compiler.reset()
-
-
-def _copy(inputs: Inputs) -> Trial:
-    source = inputs.leaves[0].detach()
-    destination = torch.zeros_like(source)
-    return lambda: lambda: destination.copy_(source)
-
-
-def _products(case: Case, inputs: Inputs) -> Trial:
-    dtype = torch.bfloat16 if case.use == cases.AUTOCAST else case.torch_dtype
-    x, w = (leaf.detach().to(dtype) for leaf in inputs.leaves)
-    logits = x.new_zeros(case.shape)
-    # Into memory that is already there, so that this is the products and nothing else.
-    products = [(x, w.t(), logits), (logits, w, torch.zeros_like(x))]
-    if case.use != cases.FROZEN:
-        products.append((logits.t(), x, torch.zeros_like(w)))
-    return lambda: lambda: [torch.mm(left, right, out=out) for left, right, out in products]
+    heads = [[normal(n, f, scale=f**-0.25) for n in (rows, classes)] for f in case.features]
+    tensors = [each.requires_grad_() for each in (heads[0] if heads else [logits()])]
+    if case.job in (c.DISTILLATION, c.DISTILLATION_HEAD):
+        tensors += heads[1] if heads else [logits()]
+    elif case.job == c.BINARY:
+        tensors.append((logits() > 1).to(tensors[0]))
+    elif c.PROBABILITIES in options:
+        tensors.append(logits().softmax(1))
+    else:
+        target = torch.randint(classes, (rows, *plane), generator=generator)
+        if c.HALF_IGNORED in options:
+            target.view(-1)[1::2] = -100
+        tensors.append(target.to(device))
+    keywords: dict[str, tuple[str, Callable[[], Any]]] = {
+        c.SMOOTHING: ("label_smoothing", lambda: 0.1),
+        c.SOFTCAP: ("softcap", lambda: 30.0),
+        c.UNREDUCED: ("reduction", lambda: "none"),
+        c.JM: ("q", lambda: 0.5),
+        c.JSD: ("jsd_beta", lambda: 0.5),
+        c.WEIGHT: ("weight", lambda: normal(classes).exp()),
+        c.SAMPLE_WEIGHT: ("sample_weight", lambda: normal(rows, *plane).exp()),
+    }
+    return tensors, {name: value() for x, (name, value) in keywords.items() if x in options}
 
 
-def _on_logits(name: str, case: Case, inputs: Inputs) -> Trial:
-    (leaf,), target, weights = inputs
-    loss_of = contenders.loss_for(name, case, weights)
-    overwrites = case.inplace or name.endswith(cases.IN_PLACE) or name == contenders.LIGER
+def _batches(case: c.Case, device: torch.device) -> Iterator[tuple[list[Tensor], dict[str, Any]]]:
+    rows = case.shape[0]
+    counts = list(range(1, 2 * rows)) if c.ROWS in case.options else [rows]
+    random.Random(0).shuffle(counts)
+    batches = itertools.cycle([draw(case, device, count) for count in counts])
+    for step, (tensors, keywords) in enumerate(batches):
+        if c.NORMALIZER in case.options:
+            keywords = keywords | {"normalizer": torch.tensor(rows + step, device=device)}
+        if c.BUSY in case.options:  # as a model's activations, which take the pages just freed
+            [torch.ones_like(part) for part in tensors[0].chunk(4)]
+        yield tensors, keywords
+
+
+def _least_work(case: c.Case, tensors: list[Tensor]) -> Callable[[], object]:
+    """A copy of the logits or a head's products, into memory that is already there."""
+    tensors = [each.detach() for each in tensors]
+    if not case.features:
+        return functools.partial(torch.zeros_like(tensors[0]).copy_, tensors[0])
+    x, w, *teacher = tensors[: 2 * len(case.features)]
+    x, w = (x.bfloat16(), w.bfloat16()) if c.AUTOCAST in case.options else (x, w)
+    z = x.new_zeros(case.shape)
+    products = [(teacher[0], teacher[1].t(), z)] if teacher else []
+    products += [(x, w.t(), z), (z, w, torch.zeros_like(x)), (z.t(), x, torch.zeros_like(w))]
+    return lambda: [torch.mm(left, right, out=out) for left, right, out in products]
+
+
+def _step(contender: str, case: c.Case, device: torch.device) -> Callable[..., object]:
+    loss, options = loss_of(contender, case), case.options
+    if c.AUTOCAST in options:
+        loss = torch.autocast(device.type, torch.bfloat16)(loss)
+    if c.NO_GRAD in options:
+        return torch.no_grad()(lambda _, tensors, keywords: loss(*tensors, **keywords))
+    if c.SUMMED in options:  # forward alone, so that what stays is what backward would find
+        return lambda _, tensors, __: sum(loss(*tensors) for _ in range(_SUMMED_LOSSES))
+    quarter = c.QUARTER in options
+
+    def step(leaves: list[Tensor], tensors: list[Tensor], keywords: dict[str, Any]) -> object:
+        value = loss(*tensors, **keywords)
+        value = value.mean() if value.dim() else value
+        return torch.autograd.grad(value / 4 if quarter else value, leaves)
+
+    return step
+
+
+def trial_for(contender: str, case: c.Case, device: torch.device) -> Trial:
+    case = case.seen_by(contender)
+    batches = _batches(case, device)
+    if contender in (c.COPY, c.PRODUCTS):
+        work = _least_work(case, next(batches)[0])
+        return lambda: (next(batches), work)[1]
+    step = _step(contender, case, device)
+    overwrites = c.IN_PLACE in case.options or (contender == c.LIGER and case.job == c.LOSS)
 
     def prepare() -> Callable[[], object]:
-        logits = leaf.clone() if overwrites else leaf  # the clone stands for a model's output
-        if case.grad_output == 1:
-            return lambda: torch.autograd.grad(loss_of(logits, target), leaf)
-        return lambda: torch.autograd.grad(loss_of(logits, target) * case.grad_output, leaf)
+        tensors, keywords = next(batches)
+        leaves = [each for each in tensors if each.requires_grad]
+        if overwrites:  # the clone stands for a model's output
+            tensors = [tensors[0].clone(), *tensors[1:]]
+        return functools.partial(step, leaves, tensors, keywords)
 
     return prepare
 
 
-def _on_head(name: str, case: Case, inputs: Inputs) -> Trial:
-    leaves, target, weights = inputs
-    loss_of = contenders.loss_for(name, case, weights)
-    trained = [leaf for leaf in leaves if leaf.requires_grad]
-    if name.endswith(cases.HALF_IGNORED):
-        target = target.masked_fill(weights <= weights.median(), -100)
-
-    def call() -> object:
-        with torch.autocast(target.device.type, torch.bfloat16, case.use == cases.AUTOCAST):
-            loss = loss_of(*leaves, target)
-        return torch.autograd.grad(loss, trained, weights.to(loss) if loss.dim() else None)
-
-    return lambda: call
+def contenders_in(case: c.Case, device: torch.device) -> list[str]:
+    """Name ours once for each of the device's kernels, or for the fallback if it has none."""
+    kernels = [x for x in PREFERRED.get(device.type, ()) if x in rjm_fast.available_backends()]
+    if case.job not in (c.LOSS, c.HEAD, c.LOG_PROB):  # these have no CUDA kernel
+        kernels = [name for name in kernels if name != "cuda"]
+    ours = [f"{c.OURS} {backend}" for backend in kernels or ["torch"]]
+    return list(dict.fromkeys(name.replace(c.OURS, x) for name in case.contenders for x in ours))
 
 
-def trial_for(name: str, case: Case, device: torch.device) -> Trial:
-    inputs = inputs_for(case, device)
-    if name == contenders.COPY:
-        return _copy(inputs)
-    if name == contenders.PRODUCTS:
-        return _products(case, inputs)
-    return (_on_head if case.features else _on_logits)(name, case, inputs)
+def forget() -> None:
+    """Drop the data, and the compiled code, of which torch keeps only a few shapes."""
+    _normal.cache_clear()
+    if "torch._dynamo" in sys.modules:  # importing it takes seconds
+        torch.compiler.reset()
+
+
+def measure(group: str, case: c.Case, device: torch.device, names: list[str]) -> list[Run]:
+    makers = {name: functools.partial(trial_for, name, case, device) for name in names}
+    found = turns.compare(makers, device, case.schedule)
+    forget()
+    about = {"group": group, "case": case.label}
+    return [
+        {**about, "contender": name, "logits": math.prod(case.seen_by(name).shape), **figures}
+        for name, figures in found.items()
+    ]

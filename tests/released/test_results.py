@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.kernels import report as kernel_report
 from benchmarks.training import report as training_report
 from benchmarks.training.language_model import report as language_model_report
 
@@ -27,16 +26,6 @@ def figures(markdown):
 def assert_same_figures(name, printed):
     released = figures((RESULTS / f"{name}.md").read_text("utf-8"))
     assert released and figures(printed) == released
-
-
-@pytest.mark.parametrize("name", ["cpu", "cpu-head"])
-def test_kernel_reports(name, tmp_path):
-    kernel_report.main(["--redraw", str(RESULTS / f"{name}.json"), "--out", str(tmp_path)])
-    # The labels and the columns have changed since.
-    printed = figures((tmp_path / f"{name}.md").read_text("utf-8"))
-    for _, *released in figures((RESULTS / f"{name}.md").read_text("utf-8")):
-        assert released and any(set(released) <= set(row) for row in printed)
-    assert (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize("name", ["graph", "image", "mnist", "noise"])

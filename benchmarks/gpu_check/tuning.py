@@ -1,0 +1,105 @@
+"""Times a backend's single step under each candidate launch setting, and names the best."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+import rjm_fast
+from rjm_fast import _backends
+from rjm_fast._backends import cpu, cuda, triton
+from rjm_fast._backends.interface import Backend
+
+from ..harness import results, turns
+from ..harness.arguments import usable_device
+from ..harness.results import Run
+from ..harness.timing import Trial
+from ..kernels import tables, trials
+from ..kernels.cases import COPY, GPU, LOSS, OURS, Case
+
+_SCHEDULE = turns.Schedule(rounds=3, span=0.005, apart=False, weighed=False)
+_REFERENCE_LOGITS = 1 << 26  # at a time
+
+Candidates = dict[str, Callable[[], Backend]]
+
+
+def candidates(backend: str) -> Candidates:
+    make: Callable[..., Backend] = {"cuda": cuda.CudaBackend, "triton": triton.TritonBackend}.get(
+        backend, cpu.CpuBackend
+    )
+    settings = {
+        "cuda": lambda: cuda.CANDIDATES,
+        "triton": lambda: {"default": triton.tuning.DEFAULT, **triton.tuning.CANDIDATES},
+        "cpu": lambda: {name: name for name in cpu.CpuBackend().instruction_sets},
+    }[backend]()
+    return {f"{backend} {name}": functools.partial(make, x) for name, x in settings.items()}
+
+
+def _check(grad: Tensor, logits: Tensor, target: Tensor) -> None:
+    """Entry by entry: on wide rows a norm sees only the targets' entries."""
+    rows, limits = max(_REFERENCE_LOGITS // logits[0].numel(), 1), torch.finfo(grad.dtype)
+    for ours, part, classes in zip(*(x.split(rows) for x in (grad, logits, target)), strict=True):
+        leaf = part.double().requires_grad_()
+        loss = -(leaf.log_softmax(1).gather(1, classes.unsqueeze(1)) / 2).exp().sum()
+        (exact,) = torch.autograd.grad(loss, leaf)
+        if not torch.allclose(ours.double(), exact, max(2 * limits.eps, 1e-4), limits.tiny):
+            raise ValueError("its gradient differs from float64's")
+
+
+def measure(case: Case, device: torch.device, backends: Candidates) -> list[Run]:
+    """Only a candidate whose whole gradient is right is timed."""
+    logits, target = (x.detach() for x in trials.draw(case, device, case.shape[0])[0])
+    grad = torch.empty_like(logits)
+
+    def trial(name: str) -> Trial:
+        # The sum's gradient, since that of a mean over millions of rows underflows in 16 bits.
+        step = functools.partial(
+            rjm_fast.rjm_loss_and_grad, logits, target, out=grad, reduction="sum", backend=name
+        )
+        grad.fill_(torch.nan)
+        _check(step()[1], logits, target)
+        return lambda: step
+
+    _backends.LOADERS.update(backends)
+    makers: dict[str, turns.Maker] = {f"{OURS} {x}": functools.partial(trial, x) for x in backends}
+    makers[COPY] = lambda: lambda: lambda: grad.copy_(logits)
+    found = turns.compare(makers, device, _SCHEDULE)
+    trials.forget()
+    return [{"group": "tuning", "case": case.label, "contender": x, **found[x]} for x in found]
+
+
+def ranking(runs: list[Run]) -> str:
+    """By the geometric mean of the time in copies. One that failed in any case is left out."""
+    copies: dict[str, list[float]] = {}
+    for row in tables.rows_of(runs):
+        copies.setdefault(row.run["contender"], []).append(1 / row.speed_over(COPY))
+    failed = {run["contender"] for run in runs if "not_timed" in run}
+    means = sorted((statistics.geometric_mean(x), n) for n, x in copies.items() if n not in failed)
+    return "; ".join(f"{name.removeprefix(f'{OURS} ')} {mean:.2f}" for mean, name in means)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.gpu_check.tuning", description=__doc__)
+    parser.add_argument("backend", choices=("cuda", "triton", "cpu"))
+    parser.add_argument("--device", type=usable_device, default="cuda")
+    parser.add_argument("--json", type=Path, required=True)
+    options = parser.parse_args()
+    found = results.new("kernels", {"tuning": options.backend}, options.device)
+    for case in GPU["logits"][:3] + GPU["shapes"]:
+        if case.job == LOSS and not case.options:
+            sized = case.quick() if options.device.type == "cpu" else case
+            found["runs"] += measure(sized, options.device, candidates(options.backend))
+            results.write(found, options.json)
+            print(f"best first, in copies: {ranking(found['runs'])}")
+    if any("not_timed" in run for run in found["runs"]):
+        raise SystemExit(tables.not_timed(found["runs"]))
+
+
+if __name__ == "__main__":
+    main()
