@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ._backends.interface import real_dtype
 from ._core import checks
-from ._core.options import non_negative, read_if_free
+from ._core.options import non_negative, read_if_free, to_real_on_device_of
 
 
 def _check_options(strength: Any, reduction: Any) -> Any:
@@ -51,7 +51,7 @@ def coherence_penalty(
     if reduction == "mean":
         samples = features.shape[0]
         total = total / max(samples * (samples - 1), 1)
-    return total * checks.to_real_on_device_of(strength, wide)
+    return total * to_real_on_device_of(strength, wide)
 
 
 class CoherencePenalty(nn.Module):

@@ -12,7 +12,7 @@ from torch import Tensor
 from ._backends import counting
 from ._backends.interface import Options, Problem
 from ._core import checks, compat, dispatch, formula
-from ._core.options import check_values, describe, for_kernels
+from ._core.options import check_options, describe, read_tensors
 from ._functional import cross_entropy
 
 # h's argument stays between 1 / limit and limit in size. The limit's square is finite, so the first
@@ -27,8 +27,7 @@ def _check_options(
         raise TypeError(f"h must be a function or a module, got {describe(h)}")
     if not isinstance(log_space, bool):
         raise TypeError(f"log_space must be True or False, got {describe(log_space)}")
-    given = {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
-    return for_kernels(check_values(given | {"reduction": reduction}))
+    return check_options(ignore_index, reduction, label_smoothing)
 
 
 def _widest_dtype(device: torch.device) -> torch.dtype:
@@ -102,9 +101,9 @@ def _terms_by_kernel(problem: Problem) -> _Terms:
     return _Terms(log_p, log_p.isinf(), shares.unsqueeze(1), undefined, divisor)
 
 
-def _evaluate(problem: Problem, h: Callable[[Tensor], Tensor], log_space: bool) -> Tensor:
-    # As for backend="torch", a compiler or an exporter gets ordinary operations.
-    route = dispatch.forward_route(dispatch.LOGITS, dispatch.tensors_of(problem), "torch")
+def _evaluate(
+    problem: Problem, route: dispatch.Route, h: Callable[[Tensor], Tensor], log_space: bool
+) -> Tensor:
     by_formula = problem.is_soft() or route == dispatch.FORMULA
     log_p, masked, shares, undefined, divisor = (
         _terms_by_formula(problem) if by_formula else _terms_by_kernel(problem)
@@ -158,12 +157,14 @@ def custom_loss(
     options = _check_options(h, log_space, ignore_index, reduction, label_smoothing)
     if compat.is_dtensor(input):
         raise TypeError("input must not be a DTensor here: pass input.full_tensor()")
-    problem, positions = checks.check_problem(
-        checks.name_tensors(input, target, weight, None), options
-    )
+    tensors = checks.name_tensors(input, target, weight, None)
+    # As for backend="torch", a compiler or an exporter gets ordinary operations.
+    route = dispatch.forward_route("logits", tensors, "torch")
+    options = read_tensors(options, input, traced=torch.compiler.is_dynamo_compiling())
+    problem, positions = checks.check_problem(tensors, options)
     checks.check_classes("input", problem.logits.shape[1], empty_batch=False)
     formula.check_targets(problem)
-    loss = _evaluate(problem, h, log_space)
+    loss = _evaluate(problem, route, h, log_space)
     return loss if options.reduce else loss.reshape(positions)
 
 

@@ -9,18 +9,25 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from ._backends import pick
-from ._backends.interface import Backend, Problem
-from ._core import autograd, checks, compat, dispatch, memory
+from ._backends.interface import Backend, Extras, Launch, Options, Outputs, Problem, Stage
+from ._core import checks, compat, dispatch, memory, schema
+from ._core.autograd import SOFTMAX, Join
 from ._core.options import (
     MixtureKeywords,
     SharedKeywords,
     TorchKeywords,
-    as_cross_entropy,
     check_number,
+    check_options,
+    extras_of,
+    flag,
+    for_kernels,
     read_if_free,
+    read_tensors,
+    tensors_among,
+    to_real_on_device_of,
 )
 from ._parallel import sharded
-from ._stats import WithFullStats, WithStats, shape_outputs
+from ._stats import WithFullStats, WithStats, with_stats
 
 
 class CrossEntropyKeywords(SharedKeywords, total=False):
@@ -143,23 +150,20 @@ def rjm_loss(
     if size_average is not None or reduce is not None:
         reduction = compat.legacy_reduction(size_average, reduce)
     tensors = checks.name_tensors(input, target, weight, sample_weight)
-    given = {
-        "ignore_index": ignore_index,
-        "reduction": reduction,
-        "label_smoothing": label_smoothing,
-        "q": q,
-        "ce_weight": ce_weight,
-        "logit_scale": logit_scale,
-        "softcap": softcap,
-        "z_loss": z_loss,
-        "normalizer": normalizer,
-        "return_stats": return_stats,
-        "inplace_backward": inplace_backward,
-        "backend": backend,
-    }
+    options = check_options(
+        ignore_index, reduction, label_smoothing, q, ce_weight, logit_scale, softcap, z_loss,
+        normalizer,
+    )  # fmt: skip
+    extras, inplace = extras_of(return_stats), flag("inplace_backward", inplace_backward)
     if process_group is not None or class_range is not None or compat.is_dtensor(input):
+        given = options._asdict() | {"reduction": reduction, "normalizer": normalizer}
+        given |= {"softcap": softcap, "return_stats": return_stats, "backend": backend}
+        given["inplace_backward"] = inplace
         return compat.untraced(_across_ranks, tensors, given, process_group, class_range)
-    return _local_loss(tensors, given, None)
+    outputs = SOFTMAX.apply(tensors, options, extras, backend, inplace)
+    return (
+        with_stats(outputs, extras, target, options.ignore_index, 1) if extras.stats else outputs[0]
+    )
 
 
 def _across_ranks(tensors: dict[str, Any], given: dict[str, Any], group: Any, span: Any) -> Any:
@@ -180,24 +184,22 @@ def _locate(input: Tensor, group: Any, class_range: Any) -> sharded.Shard:
     return sharded.locate(group, class_range, classes, input.device)
 
 
-def _prepare(
-    column: int, tensors: dict[str, Any], given: dict[str, Any], shard: sharded.Shard | None
-) -> tuple[Problem, dispatch.LaunchPlan, dispatch.Route, Backend | None]:
-    """Check a call and choose its route. A shard also gets a backend that spans the ranks."""
-    logits = checks.GIVEN if shard is None else checks.Logits(shard.total)
-    problem, plan = dispatch.plan_call(tensors, given, logits)
-    touched = dispatch.tensors_of(problem) if plan.notes is None else tensors
-    name = plan.values["backend"]
+def _on_shard(options: Options, shard: sharded.Shard | None) -> tuple[Options, Join | None]:
     if shard is None:
-        return problem, plan, dispatch.forward_route(column, touched, name), None
-    route = dispatch.forward_route(dispatch.SHARDED, touched, name)
-    options, backend, _ = sharded.join(problem, shard, pick(name, problem.logits.device))
-    return problem._replace(options=options), plan._replace(notes=None), route, backend
+        return options, None
+
+    def join(problem: Problem, local: Backend) -> tuple[Problem, Backend]:
+        agreed, backend, _ = sharded.join(problem, shard, local)
+        return problem._replace(options=agreed), backend
+
+    return options._replace(class_start=shard.start, class_total=shard.total), join
 
 
 def _local_loss(tensors: dict[str, Any], given: dict[str, Any], shard: sharded.Shard | None) -> Any:
-    problem, plan, route, backend = _prepare(dispatch.LOGITS, tensors, given, shard)
-    return shape_outputs(autograd.loss(problem, plan, route, backend), problem, plan, shard)
+    options, join = _on_shard(for_kernels(given), shard)
+    extras, inplace = extras_of(given["return_stats"]), given.get("inplace_backward", False)
+    outputs = SOFTMAX.apply(tensors, options, extras, given["backend"], inplace, join)
+    return with_stats(outputs, extras, tensors["target"], options.ignore_index, 1, shard)
 
 
 # fmt: off
@@ -239,18 +241,71 @@ def cross_entropy(
     reduce: bool | None = None,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
-    **options: Any,
+    *,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    sample_weight: Tensor | None = None,
+    normalizer: float | Tensor | None = None,
+    return_stats: bool | str = False,
+    inplace_backward: bool = False,
+    backend: str = "auto",
+    process_group: Any = None,
+    class_range: tuple[int, int] | None = None,
 ) -> Any:
     """Compute ``F.cross_entropy`` with the fused kernels.
 
-    This is :func:`rjm_loss` at ``q=0, ce_weight=0.5``, and takes all of its other options.
+    This is `rjm_loss` at ``q=0, ce_weight=0.5``, where each argument is described in full.
+
+    Args:
+        input: Logits of shape ``(C)``, ``(N, C)`` or ``(N, C, d1, ...)``.
+        target: Class indices or probabilities.
+        weight: One weight a class.
+        size_average: Deprecated, as in torch.
+        ignore_index: A target with this value gives no loss and no gradient, and is not counted.
+        reduce: Deprecated, as in torch.
+        reduction: ``"mean"``, ``"sum"`` or ``"none"``, which gives each target's ``-log p``.
+        label_smoothing: In [0, 1].
+        logit_scale: A positive factor on the logits.
+        softcap: A positive bound on the scaled logits.
+        z_loss: The weight of a penalty on the softmax's normaliser.
+        sample_weight: A factor on each position's loss.
+        normalizer: Replaces the denominator of ``"mean"``.
+        return_stats: ``True`` or ``"all"`` also returns statistics.
+        inplace_backward: Let backward write the gradient over ``input`` where that is safe.
+        backend: ``"auto"``, ``"cpu"``, ``"triton"``, ``"cuda"`` or ``"torch"``.
+        process_group: The ranks over which the classes are sharded.
+        class_range: This rank's first class, and the number of all classes.
+
+    Returns:
+        The loss, or ``(loss, stats)``. It is float32, or float64 for float64 logits.
 
     Example:
         >>> cross_entropy(torch.zeros(1, 4), torch.tensor([2]))
         tensor(1.3863)
     """
-    arguments = (weight, size_average, ignore_index, reduce, reduction, label_smoothing)
-    return rjm_loss(input, target, *arguments, **as_cross_entropy(options))
+    return rjm_loss(
+        input,
+        target,
+        weight,
+        size_average,
+        ignore_index,
+        reduce,
+        reduction,
+        label_smoothing,
+        q=0.0,
+        ce_weight=0.5,
+        logit_scale=logit_scale,
+        softcap=softcap,
+        z_loss=z_loss,
+        sample_weight=sample_weight,
+        normalizer=normalizer,
+        return_stats=return_stats,
+        inplace_backward=inplace_backward,
+        backend=backend,
+        process_group=process_group,
+        class_range=class_range,
+    )
 
 
 # fmt: off
@@ -319,19 +374,10 @@ def rjm_loss_and_grad(
         tensor([[ 0.0625,  0.0625, -0.1875,  0.0625]])
     """
     tensors = checks.name_tensors(input, target, weight, sample_weight)
-    given = {
-        "ignore_index": ignore_index,
-        "reduction": reduction,
-        "label_smoothing": label_smoothing,
-        "q": q,
-        "ce_weight": ce_weight,
-        "logit_scale": logit_scale,
-        "softcap": softcap,
-        "z_loss": z_loss,
-        "normalizer": normalizer,
-        "return_stats": return_stats,
-        "backend": backend,
-    }
+    options = check_options(
+        ignore_index, reduction, label_smoothing, q, ce_weight, logit_scale, softcap, z_loss,
+        normalizer,
+    )  # fmt: skip
     if compat.is_dtensor(input):
         raise TypeError(
             "input must not be a DTensor here: pass input.to_local() with its process_group"
@@ -339,39 +385,78 @@ def rjm_loss_and_grad(
     scale = read_if_free("grad_scale", grad_scale)
     if not isinstance(scale, Tensor):
         scale = check_number("grad_scale", scale)
+    arguments = tensors, options, extras_of(return_stats), backend, scale, out
     with torch.no_grad():
         if process_group is None and class_range is None:
-            return _local_step(tensors, given, None, scale, out)
+            return _step(*arguments, None)
         shard = compat.untraced(_locate, input, process_group, class_range)
-        return compat.untraced(_local_step, tensors, given, shard, scale, out)
+        return compat.untraced(_step, *arguments, shard)
 
 
-def _local_step(
+def _step(
     tensors: dict[str, Any],
-    given: dict[str, Any],
-    shard: sharded.Shard | None,
+    options: Options,
+    extras: Extras,
+    backend: str,
     scale: float | Tensor,
     out: Tensor | None,
+    shard: sharded.Shard | None,
 ) -> tuple[Any, Tensor]:
-    problem, plan, route, backend = _prepare(dispatch.STEP, tensors, given, shard)
-    input, rows_out = tensors["input"], None
+    input, (options, join) = tensors["input"], _on_shard(options, shard)
+    touched = tensors | tensors_among(options)
+    route = dispatch.forward_route("sharded" if join else "step", touched, backend)
     if out is not None:
         checks.check_out(out, tensors)
-        # A kernel cannot write to a subclass without memory: that gets a copy.
-        if route == dispatch.KERNEL and memory.is_readable("out", out):
-            rows_out = problem.logits if out is input else checks.as_rows(out)
-    scale = checks.to_real_on_device_of(scale, input)
-    outputs, grad = autograd.loss_and_grad(problem, plan, route, backend, scale, rows_out)
-    return shape_outputs(outputs, problem, plan, shard), _deliver(grad, rows_out, out, input.shape)
+    scale = to_real_on_device_of(scale, input)
+    if route == dispatch.FORMULA:
+        outputs, grad = _step_by_formula(tensors, options, extras, scale)
+    elif route == dispatch.OPERATOR:
+        result = SOFTMAX.by_operator(tensors, options, extras, backend, may_guess=False)
+        outputs, saved = result.outputs(), (result.state, result.prediction)
+        grad_output = schema.as_tensor(scale, input)
+        grad = SOFTMAX.gradient_by_operator(tensors, options, backend, saved, grad_output)
+    else:
+        outputs, grad = _step_by_kernel(tensors, options, extras, backend, scale, out, join)
+    if out is not None and grad is not out:
+        grad = out.copy_(grad)
+    return with_stats(outputs, extras, tensors["target"], options.ignore_index, 1, shard), grad
 
 
-def _deliver(
-    grad: Tensor, rows_out: Tensor | None, out: Tensor | None, shape: torch.Size
-) -> Tensor:
-    if out is None:
-        return grad.reshape(shape)
-    if grad is rows_out and grad.data_ptr() == out.data_ptr():
-        # A kernel wrote behind autograd's back.
-        torch.autograd.graph.increment_version(out)
-        return out
-    return out.copy_(grad.reshape(shape))
+def _step_by_kernel(
+    tensors: dict[str, Any],
+    options: Options,
+    extras: Extras,
+    backend_name: str,
+    scale: float | Tensor,
+    out: Tensor | None,
+    join: Join | None,
+) -> tuple[Outputs, Tensor]:
+    input = tensors["input"]
+    problem, positions = checks.check_problem(tensors, read_tensors(options, input))
+    backend = pick(backend_name, input.device)
+    if join:
+        problem, backend = join(problem, backend)
+    if out is None or not memory.is_readable("out", out):  # a subclass without memory gets a copy
+        grad, out = backend.new_gradient(problem.logits), None
+    else:
+        grad = problem.logits if out is input else checks.as_rows(out)
+    result = SOFTMAX.loss.new_result(problem, extras, positions, backend.needs_state)
+    backend.run(Launch(Stage.STEP, problem, *result, None, grad, scale))
+    if out is None or grad.data_ptr() != out.data_ptr():
+        return result.outputs(), grad.reshape(input.shape)
+    torch.autograd.graph.increment_version(out)  # a kernel wrote behind autograd's back
+    return result.outputs(), out
+
+
+def _step_by_formula(
+    tensors: dict[str, Any], options: Options, extras: Extras, scale: float | Tensor
+) -> tuple[Outputs, Tensor]:
+    def scaled_loss(input: Tensor) -> tuple[Tensor, list[Tensor]]:
+        outputs = SOFTMAX.by_formula(tensors | {"input": input}, options, extras)
+        return outputs[0].sum() * scale, [each for each in outputs if each is not None]
+
+    checks.check_float("input", tensors["input"])
+    with torch.inference_mode(False):  # in which some versions of torch give zeros
+        grad, present = torch.func.grad(scaled_loss, has_aux=True)(tensors["input"])
+    loss, nll, prediction, entropy = present + [None] * (4 - len(present))
+    return (loss, nll, prediction, entropy), grad

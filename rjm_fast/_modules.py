@@ -255,6 +255,7 @@ class LinearRJMLoss(_LossModule[Returned]):
     ) -> None:
         super().__init__(weight, None, None, reduction)
         if weight is not None:
+            checks.check_tensor("weight", weight)
             checks.check_weight(weight, num_classes, weight)
         self._keep(locals())
         self.in_features, self.num_classes = in_features, num_classes

@@ -9,8 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ._backends import counting
-from ._backends.interface import Outputs, Problem
-from ._core.dispatch import LaunchPlan
+from ._backends.interface import Extras, Outputs
 from ._parallel.sharded import Shard
 
 
@@ -52,14 +51,14 @@ WithStats = tuple[Tensor, RJMStats]
 WithFullStats = tuple[Tensor, RJMFullStats]
 
 
-def _predicts_likeliest(problem: Problem, prediction: Tensor, shard: Shard | None) -> Tensor:
-    """Return where no class has a larger target probability than the predicted one."""
-    target, classes = problem.target.detach(), problem.target.shape[1]
+def _predicts_likeliest(target: Tensor, prediction: Tensor, shard: Shard | None) -> Tensor:
+    """Return where no class, of those in the last dimension, is likelier than the predicted one."""
+    classes = target.shape[-1]
     if classes:
-        local = prediction - problem.options.class_start
-        chosen = target.gather(1, local.clamp(0, classes - 1).unsqueeze(1)).squeeze(1)
+        local = prediction - (0 if shard is None else shard.start)
+        chosen = target.gather(-1, local.clamp(0, classes - 1).unsqueeze(-1)).squeeze(-1)
         chosen = chosen.masked_fill((local < 0) | (local >= classes), -torch.inf)
-        pair = torch.stack([chosen, target.amax(1)])
+        pair = torch.stack([chosen, target.amax(-1)])
     else:
         pair = target.new_full((2, *prediction.shape), -torch.inf)
     if shard is not None:
@@ -67,31 +66,31 @@ def _predicts_likeliest(problem: Problem, prediction: Tensor, shard: Shard | Non
     return pair[0] == pair[1]
 
 
-def shape_outputs(outputs: Outputs, problem: Problem, plan: LaunchPlan, shard: Shard | None) -> Any:
-    """Return what the caller asked for, in the caller's shape."""
+def with_stats(
+    outputs: Outputs,
+    extras: Extras,
+    target: Tensor,
+    ignore_index: int,
+    class_dim: int,
+    shard: Shard | None = None,
+) -> Any:
+    """Return what the caller asked for, from outputs in the caller's shape and its own target."""
     loss, nll, prediction, entropy = outputs
-    target, positions = problem.target, plan.positions
-    if not problem.options.reduce and loss.shape != positions:
-        loss = loss.reshape(positions)
-    if not plan.extras.stats:
+    if not extras.stats:
         return loss
     assert nll is not None and prediction is not None
-    if not plan.extras.entropy:
-        return loss, RJMStats(nll.reshape(positions), prediction.reshape(positions))
+    if not extras.entropy:
+        return loss, RJMStats(nll, prediction)
 
     assert entropy is not None
     if target.is_floating_point():
         counted = torch.ones_like(prediction, dtype=torch.bool)
-        right = _predicts_likeliest(problem, prediction, shard)
+        probabilities = target.detach().movedim(min(class_dim, target.dim() - 1), -1)
+        right = _predicts_likeliest(probabilities, prediction, shard)
     else:
-        counted = counting.counted(target, problem.options.ignore_index)
+        target = target.long().reshape(prediction.shape)
+        counted = counting.counted(target, ignore_index)
         right = (prediction == target) & counted
     count = counted.count_nonzero()
-    return loss, RJMFullStats(
-        nll.reshape(positions),
-        prediction.reshape(positions),
-        entropy.reshape(positions),
-        counted.reshape(positions),
-        perplexity=(nll.sum() / count).exp(),
-        accuracy=right.count_nonzero().to(nll.dtype) / count,
-    )
+    perplexity, accuracy = (nll.sum() / count).exp(), right.count_nonzero().to(nll.dtype) / count
+    return loss, RJMFullStats(nll, prediction, entropy, counted, perplexity, accuracy)

@@ -6,7 +6,7 @@ import hypothesis
 import pytest
 import torch
 
-from rjm_fast._core import dispatch, guess
+from rjm_fast._core import guess
 
 from .samples import SHORT_ROWS
 from .subjects import SUBJECTS
@@ -76,8 +76,8 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _same_start(monkeypatch):
     monkeypatch.delenv("RJM_FAST_BACKEND", raising=False)
-    dispatch.plans.clear()
     guess.histories.clear()
+    guess.holders.clear()
     torch.manual_seed(0)
 
 

@@ -50,7 +50,11 @@ class Problem(NamedTuple):
 
     def is_soft(self) -> bool:
         """Whether more than one class of a row can have a share of the target."""
-        return self.options.label_smoothing > 0 or self.target.dtype is not torch.int64
+        smoothing = self.options.label_smoothing
+        # It is a tensor only in a trace, which cannot look.
+        return (
+            self.target.dtype is not torch.int64 or isinstance(smoothing, Tensor) or smoothing > 0
+        )
 
     def denominator(self) -> Tensor:
         """Return the counted weight, or for a shard of the classes its part of that."""
@@ -78,16 +82,6 @@ class Problem(NamedTuple):
             launch.entropy is not None,
         )
 
-    def packed(self) -> Problem:
-        """Return the problem with contiguous index targets and weights."""
-        logits, target, weight, options, sample_weight = self
-        if target.dtype is torch.int64:
-            target = target.contiguous()
-        weight, sample_weight = (
-            x if x is None else x.contiguous() for x in (weight, sample_weight)
-        )
-        return Problem(logits, target, weight, options, sample_weight)
-
 
 class Extras(NamedTuple):
     """Which optional values to give for each row. They are 0 where it is ignored."""
@@ -100,20 +94,23 @@ class Extras(NamedTuple):
 NO_EXTRAS = Extras()
 
 
+# What users get of a result: the loss, nll, prediction and entropy.
+Outputs = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
+
+
 class Result(NamedTuple):
     loss: Tensor  # real: 0-d, or (outer[, inner])
     # Flat and real: planes of one value a row (top, coefficient, pivot gradient and, if soft, power
     # scale), then 1 / divisor, or 0 for a divisor of 0. Ignored rows hold zeros. Rows of
     # sample weight 0 may hold anything.
-    state: Tensor
+    state: Tensor | None
     nll: Tensor | None  # real (outer[, inner])
     prediction: Tensor | None  # int64 (outer[, inner]), from class 0 of the whole set
     entropy: Tensor | None  # real (outer[, inner])
     row_loss: Tensor | None  # real (outer[, inner])
 
-
-# What users get of a result: the loss, nll, prediction and entropy.
-Outputs = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
+    def outputs(self) -> Outputs:
+        return self.loss, self.nll, self.prediction, self.entropy
 
 
 class RowSums(NamedTuple):
@@ -195,6 +192,8 @@ class Backend(abc.ABC):
     takes_unchecked_targets = False
     # Whether backward does next to nothing when `Launch.guess` was right.
     skips_right_guess = True
+    # Whether its launches must be given a state to write, even if nothing will read it.
+    needs_state = True
 
     @abc.abstractmethod
     def compile(self, plan: Any) -> Launcher:
@@ -306,16 +305,23 @@ def state_size(problem: Problem) -> int:
     return (4 if problem.is_soft() else 3) * math.prod(positions_of(problem.logits)) + 1
 
 
-def new_result(problem: Problem, extras: Extras) -> Result:
+def new_result(
+    problem: Problem,
+    extras: Extras,
+    positions: tuple[int, ...] | None = None,
+    with_state: bool = True,
+) -> Result:
+    """Allocate a launch's outputs. `positions` is the shape to give one value a row."""
     logits, target, _, options, _ = problem
-    positions = positions_of(logits)
+    if positions is None:
+        positions = positions_of(logits)
+    loss = logits.new_empty(() if options.reduce else positions, dtype=real_dtype(logits.dtype))
     with_prediction = extras.stats or target.dtype is not torch.int64
-    state = logits.new_empty(state_size(problem), dtype=real_dtype(logits.dtype))
     return Result(
-        state.new_empty(() if options.reduce else positions),
-        state,
-        state.new_empty(positions) if extras.stats else None,
-        state.new_empty(positions, dtype=torch.int64) if with_prediction else None,
-        state.new_empty(positions) if extras.entropy else None,
-        state.new_empty(positions) if extras.row_loss else None,
+        loss,
+        loss.new_empty(state_size(problem)) if with_state else None,
+        loss.new_empty(positions) if extras.stats else None,
+        loss.new_empty(positions, dtype=torch.int64) if with_prediction else None,
+        loss.new_empty(positions) if extras.entropy else None,
+        loss.new_empty(positions) if extras.row_loss else None,
     )

@@ -131,7 +131,7 @@ _TRACING_TENSORS = (
     _private("_subclasses.fake_tensor.FakeTensor", None),
     _private("_subclasses.functional_tensor.FunctionalTensor", None),
 )
-_is_zero_tensor = _private("Tensor._is_zerotensor", lambda tensor: False)
+is_zero_tensor = _private("Tensor._is_zerotensor", lambda tensor: False)
 
 
 def is_wrapper(tensor: Tensor) -> bool:
@@ -144,16 +144,9 @@ def is_wrapper(tensor: Tensor) -> bool:
     )
 
 
-def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
-    """Return the storage that is meant to hold the tensor's values, if it is of such a kind."""
-    kind = type(tensor)
-    if kind is not Tensor and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        return None
-    try:
-        storage = tensor.untyped_storage()
-    except RuntimeError:  # sparse, batched or lazy
-        return None
-    return None if _is_zero_tensor(tensor) else storage
+def has_own_storage(value: object) -> bool:
+    """Whether this is a tensor of a class that keeps its values in its storage."""
+    return isinstance(value, Tensor) and type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
 def is_dtensor(value: object) -> bool:
@@ -203,7 +196,6 @@ def watch_storage_uses(storage: torch.UntypedStorage) -> Callable[[], bool]:
 _top_saved_tensor_hooks = _private("_C._autograd._top_saved_tensors_default_hooks", lambda _: ())
 _without_dispatch_modes = _private("_C._DisableTorchDispatch", contextlib.nullcontext)
 _SEES_VERSIONS = _private("Tensor._version", None) is not None
-_SEES_BASES = _private("Tensor._base", None) is not None
 _next_sequence_number = _private("_C._autograd._get_sequence_nr", lambda: None)
 _BUILT_IN_NODES = _private("_C._functions", None)
 is_graph_retained: Callable[[], bool] = _private(
@@ -216,7 +208,7 @@ def has_saved_tensor_hooks() -> bool:
     return not is_dynamo_compiling() and _top_saved_tensor_hooks(True) is not None
 
 
-def watch_version(tensor: Tensor) -> Callable[[], bool]:
+def track_version(tensor: Tensor) -> Callable[[], bool]:
     """Return a test of whether the tensor was changed in place. It holds none of its memory."""
     with _without_dispatch_modes():
         if not _SEES_VERSIONS:
@@ -228,44 +220,56 @@ def watch_version(tensor: Tensor) -> Callable[[], bool]:
     return lambda: counter._version != version
 
 
+# Nodes whose result may be their first input's memory, and those that fill their result's
+# memory and never keep it for backward. Any other node may keep it.
+# fmt: off
+_VIEW_NODES = {
+    "Alias", "Permute", "ReshapeAlias", "Select", "Slice", "Squeeze", "T", "Transpose",
+    "UnsafeView", "Unsqueeze", "View",
+}
+_FORGETFUL_NODES = {
+    "Add", "Addmm", "Addmv", "Baddbmm", "Bmm", "Cat", "Clone", "Convolution", "Div", "Index",
+    "IndexSelect", "Linear", "MaskedFill", "Mm", "Mul", "Mv", "Neg", "Stack", "Sub", "ToCopy",
+    "UpsampleBilinear2D", "UpsampleNearest2D", "UpsampleTrilinear3D", "Where",
+}
+# fmt: on
+
+
 def is_fresh_and_unshared(tensor: Tensor) -> bool:
     """Whether no node of the autograd graph can have kept this tensor's values.
 
-    That is so if built-in operations made it, without keeping their result, and nothing else has
+    That is so if operations that are known not to keep their result made it, and nothing else has
     been added to the graph since: autograd numbers its nodes in the order of their making.
     """
-    if not (_SEES_VERSIONS and _SEES_BASES):
+    node: Any = tensor.grad_fn
+    number = _next_sequence_number()
+    if number is None or not _SEES_VERSIONS:
         return False
-    maker = (tensor if tensor._base is None else tensor._base).grad_fn
-    node, number = tensor.grad_fn, _next_sequence_number()
-    # Views lead to the maker. Each change in place has put one more node before the first maker.
-    makers_left, past_views = tensor._version + 1, False
-    while makers_left:
-        if maker is None or number is None or not _keeps_no_result(node):
-            return False
+    writers_left = tensor._version + 1  # each change in place has put one more node in the chain
+    while writers_left:
         number -= 1
-        if node._sequence_nr() != number:  # type: ignore[union-attr]
+        name = _built_in_name(node)
+        if not (name in _VIEW_NODES or name in _FORGETFUL_NODES) or node._sequence_nr() != number:
             return False
-        past_views = past_views or node is maker
-        makers_left -= past_views
-        node = node.next_functions[0][0] if node.next_functions else None  # type: ignore[union-attr]
+        writers_left -= name in _FORGETFUL_NODES
+        node = node.next_functions[0][0]
     return True
 
 
-def _keeps_no_result(node: Any) -> bool:
-    """Whether this is a built-in node that saved neither its result nor anything through hooks."""
+def _built_in_name(node: Any) -> str | None:
+    """Return the operation of a built-in node that has saved nothing through hooks."""
     kind = type(node)
     if getattr(_BUILT_IN_NODES, kind.__name__, None) is not kind or not hasattr(
         node, "_sequence_nr"
     ):
-        return False
+        return None
     for name in vars(kind):
         if name.startswith("_raw_saved_"):
             slot = getattr(node, name)
             saved = slot if isinstance(slot, tuple) else (slot,)
-            if "result" in name or any(getattr(x, "unpack_hook", True) for x in saved):
-                return False
-    return True
+            if any(getattr(each, "unpack_hook", True) for each in saved):
+                return None
+    return kind.__name__.partition("Backward")[0]
 
 
 _is_tangent_enabled: Callable[[], bool] = _private("_C._is_fwd_grad_enabled", lambda: False)

@@ -1,17 +1,16 @@
-"""The one router: which way a call goes, and the cache of what is known about calls like it."""
+"""The one router: which way a call goes, from its tensors and from what is watching it."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
-from typing import Any, Final, Literal, NamedTuple
+from collections.abc import Mapping
+from typing import Final, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import _backends
-from .._backends.interface import Extras, Options, Problem
 from .._backends.native import BackendUnavailableError
-from . import checks, compat, memory, options
+from . import checks, compat, memory
 
 Route = Literal["kernel", "operator", "formula", "refused"]
 KERNEL: Final = "kernel"  # a backend, called directly
@@ -19,171 +18,112 @@ OPERATOR: Final = "operator"  # a backend, behind a registered operator that tra
 FORMULA: Final = "formula"  # ordinary torch operations, which autograd differentiates
 REFUSED: Final = "refused"
 
-# Columns. The one after LOGITS or HEAD is for backend="torch". STEP is rjm_loss_and_grad.
-LOGITS, HEAD, SHARDED, STEP = 0, 2, 4, 5
+Caller = Literal["logits", "head", "sharded", "step"]  # "step" is rjm_loss_and_grad
+
+
+class ForwardRoutes(NamedTuple):
+    logits: Route
+    logits_on_torch: Route  # with backend="torch"
+    head: Route
+    head_on_torch: Route
+    sharded: Route
+    step: Route
+
+
+class BackwardRoutes(NamedTuple):
+    logits: Route
+    head: Route
+    sharded: Route
+
 
 # docs/architecture.md has the same two tables. KERNEL and OPERATOR save the same tensors for
 # backward, so a checkpoint may take one and its recomputation the other.
 # fmt: off
-FORWARD_ROUTES: dict[str, tuple[Route, ...]] = {
-    #                     logits    "torch"   head      "torch"   sharded  step
-    "eager":             (KERNEL,   KERNEL,   KERNEL,   KERNEL,   KERNEL,  KERNEL),
-    "dispatch mode":     (OPERATOR, OPERATOR, OPERATOR, OPERATOR, KERNEL,  OPERATOR),
-    "torch.compile":     (OPERATOR, FORMULA,  OPERATOR, OPERATOR, KERNEL,  OPERATOR),
-    "export":            (OPERATOR, FORMULA,  OPERATOR, FORMULA,  REFUSED, OPERATOR),
-    "torch.jit.trace":   (OPERATOR, FORMULA,  FORMULA,  FORMULA,  REFUSED, OPERATOR),
-    "other derivatives": (FORMULA,  FORMULA,  FORMULA,  FORMULA,  REFUSED, FORMULA),
-    "no memory":         (FORMULA,  FORMULA,  FORMULA,  FORMULA,  REFUSED, FORMULA),
+FORWARD_ROUTES = {
+    "eager":             ForwardRoutes(KERNEL,   KERNEL,   KERNEL,   KERNEL,   KERNEL,  KERNEL),
+    "dispatch mode":     ForwardRoutes(OPERATOR, OPERATOR, OPERATOR, OPERATOR, KERNEL,  OPERATOR),
+    "torch.compile":     ForwardRoutes(OPERATOR, FORMULA,  OPERATOR, OPERATOR, KERNEL,  OPERATOR),
+    "export":            ForwardRoutes(OPERATOR, FORMULA,  OPERATOR, FORMULA,  REFUSED, OPERATOR),
+    "torch.jit.trace":   ForwardRoutes(OPERATOR, FORMULA,  FORMULA,  FORMULA,  REFUSED, OPERATOR),
+    "other derivatives": ForwardRoutes(FORMULA,  FORMULA,  FORMULA,  FORMULA,  REFUSED, FORMULA),
+    "no memory":         ForwardRoutes(FORMULA,  FORMULA,  FORMULA,  FORMULA,  REFUSED, FORMULA),
 }
-BACKWARD_ROUTES: dict[str, tuple[Route, ...]] = {
-    "eager":             (KERNEL,   KERNEL,   KERNEL,   KERNEL,   KERNEL),
-    "traced":            (OPERATOR, OPERATOR, OPERATOR, OPERATOR, KERNEL),
-    "other derivatives": (FORMULA,  FORMULA,  REFUSED,  REFUSED,  REFUSED),
+BACKWARD_ROUTES = {
+    "eager":             BackwardRoutes(KERNEL,   KERNEL,   KERNEL),
+    "traced":            BackwardRoutes(OPERATOR, OPERATOR, KERNEL),
+    "other derivatives": BackwardRoutes(FORMULA,  REFUSED,  REFUSED),
 }
 # fmt: on
 
+# Kernels give the gradients of these tensors. Any other that needs one takes the formula.
+_DIFFERENTIABLE = frozenset(("input", "sample_weight", "linear_weight", "linear_bias"))
 
-def _refuse(column: int) -> RuntimeError:
-    if column == SHARDED:
+
+def _refuse(caller: Caller) -> RuntimeError:
+    if caller == "sharded":
         return RuntimeError(
             "with the classes sharded among ranks, only first derivatives of ordinary tensors are "
             "available: no create_graph, torch.func, forward mode, export, or gradients for target "
             "and weight"
         )
     return RuntimeError(
-        "linear_rjm_loss has no second derivative, and its backward takes no batched or dual "
-        "grad_output (create_graph, is_grads_batched); use rjm_loss(F.linear(input, "
-        "linear_weight), target) for those"
+        "a fused head has no second derivative, and its backward takes no batched or dual "
+        "grad_output (create_graph, is_grads_batched); for those, call the loss on "
+        "F.linear(input, linear_weight)"
     )
 
 
-def _forward_context(tensors: Mapping[str, Tensor], backend: str, needs_memory: bool) -> str:
+def forward_route(caller: Caller, tensors: Mapping[str, Tensor], backend: str) -> Route:
+    """Check that all that a forward pass touches are dense tensors, and choose its route."""
     tracing = compat.is_tracing()
     symbolic = tracing and (torch.compiler.is_dynamo_compiling() or compat.is_jit_tracing())
     opaque, beyond_kernels = None, False
     for name, tensor in tensors.items():
-        readable = not symbolic and memory.is_readable(name, tensor)
-        if compat.is_wrapper(tensor) if tracing and not needs_memory else not readable:
-            opaque = tensor
-        if name in ("target", "weight") and tensor.requires_grad:
+        if symbolic or not memory.is_readable(name, tensor):
+            checks.check_tensor(name, tensor)
+            if not tracing or caller == "sharded" or compat.is_wrapper(tensor):
+                opaque = tensor
+        if name not in _DIFFERENTIABLE and tensor.requires_grad:
             beyond_kernels = torch.is_grad_enabled()
+    if backend != "auto":
+        _backends.check_name(backend)
+
     if beyond_kernels or compat.is_transformed(tensors.values()):
-        return "other derivatives"
-    if opaque is not None:
-        name = backend if tracing else _backends.resolve_name(backend)
-        if name not in ("auto", "torch"):
-            raise BackendUnavailableError(
-                f"backend {name!r} cannot read a {type(opaque).__name__} on {opaque.device} that "
-                "has no memory of its own; use backend='auto' or 'torch'"
-            )
-        return "no memory"
-    if not tracing:
-        return "eager"
-    if compat.is_jit_tracing():
-        return "torch.jit.trace"
-    if compat.is_exporting():
-        return "export"
-    return "torch.compile" if symbolic else "dispatch mode"
-
-
-def forward_route(column: int, tensors: Mapping[str, Tensor], backend: str) -> Route:
-    """Choose the route of a forward pass, from all the tensors that it touches, by name."""
-    if backend == "torch" and column in (LOGITS, HEAD):
-        column += 1
-    route = FORWARD_ROUTES[_forward_context(tensors, backend, column == SHARDED)][column]
+        context = "other derivatives"
+    elif opaque is not None:
+        _refuse_named_backend(backend if tracing else _backends.resolve_name(backend), opaque)
+        context = "no memory"
+    elif not tracing:
+        context = "eager"
+    elif compat.is_jit_tracing():
+        context = "torch.jit.trace"
+    elif compat.is_exporting():
+        context = "export"
+    else:
+        context = "torch.compile" if symbolic else "dispatch mode"
+    on_torch = backend == "torch" and caller in ("logits", "head")
+    route = getattr(FORWARD_ROUTES[context], f"{caller}_on_torch" if on_torch else caller)
     if route == REFUSED:
-        raise _refuse(column)
+        raise _refuse(caller)
     return route
 
 
-def backward_route(column: int, grad_output: Tensor) -> Route:
+def _refuse_named_backend(name: str, opaque: Tensor) -> None:
+    if name not in ("auto", "torch"):
+        raise BackendUnavailableError(
+            f"backend {name!r} cannot read a {type(opaque).__name__} on {opaque.device} that has "
+            "no memory of its own; use backend='auto' or 'torch'"
+        )
+
+
+def backward_route(caller: Caller, grad_output: Tensor) -> Route:
     if torch.is_grad_enabled() or compat.is_transformed((grad_output,)):
         context = "other derivatives"
     elif compat.is_tracing():
         context = "other derivatives" if compat.is_wrapper(grad_output) else "traced"
     else:
         context = "eager" if memory.is_readable("grad_output", grad_output) else "other derivatives"
-    route = BACKWARD_ROUTES[context][column]
+    route = getattr(BACKWARD_ROUTES[context], caller)
     if route == REFUSED:
-        raise _refuse(column)
+        raise _refuse(caller)
     return route
-
-
-class LaunchPlan(NamedTuple):
-    """What follows from a call's options and its tensors' shapes, strides, dtypes and devices."""
-
-    values: dict[str, Any]  # every option, checked
-    options: Options
-    extras: Extras
-    positions: tuple[int, ...]  # the shape that the caller expects of one value a row
-    forms: tuple[Any, ...] | None
-    # For a backend's own notes on such calls. It is None if the tensors have to be converted.
-    notes: dict[Any, Any] | None
-
-
-_MOST_PLANS = 256
-_PLAIN_TYPES = frozenset((bool, int, float, str, type(None)))
-plans: dict[Hashable, LaunchPlan] = {}
-
-
-def _forms(tensors: Mapping[str, Any]) -> tuple[Any, ...] | None:
-    """Return all that the checks see of the tensors."""
-    forms: tuple[Any, ...] = ()
-    try:
-        for name, x in tensors.items():
-            forms += name, type(x), x.shape, x.stride(), x.dtype, x.device, x.layout
-    except (AttributeError, RuntimeError):  # no tensor, or one without strides
-        return None
-    return forms
-
-
-def plan_call(
-    tensors: Mapping[str, Any], given: Mapping[str, Any], logits: checks.Logits = checks.GIVEN
-) -> tuple[Problem, LaunchPlan]:
-    """Check a call, or recall the check of an identical one, and put it in the backends' form.
-
-    Storage is no part of a plan: `forward_route` checks it on every call.
-    """
-    key = plan = None
-    forms = None if compat.is_tracing() else _forms(tensors)
-    # The types are part of the key, since -100.0 equals -100 and is no ignore_index.
-    if forms and _PLAIN_TYPES.issuperset(types := tuple(map(type, given.values()))):
-        key = (logits, forms, types, *given, *given.values())
-        plan = plans.get(key)
-    if plan is not None and plan.notes is not None:
-        return checks.as_given(tensors, plan.options), plan
-    if plan is not None:
-        return checks.check_problem(tensors, plan.options, logits)[0], plan
-
-    values = options.check_values(given)
-    checked = options.for_kernels(values)
-    problem, positions = checks.check_problem(tensors, checked, logits)
-    reusable = key is not None and all(
-        [new is old for new, old in zip(problem, checks.as_given(tensors, checked), strict=True)]  # noqa: C419
-    )
-    extras = options.extras_of(values["return_stats"])
-    plan = LaunchPlan(values, checked, extras, positions, forms, {} if reusable else None)
-    if key is not None:
-        if len(plans) >= _MOST_PLANS:
-            plans.clear()
-        plans[key] = plan
-    return problem, plan
-
-
-def still_fits(plan: LaunchPlan, problem: Problem) -> bool:
-    """Whether the tensors are as a reusable plan found them, so that its checks and notes hold."""
-    logits, target, weight, _, sample_weight = problem
-    tensors = checks.name_tensors(logits, target, weight, sample_weight)
-    if plan.notes is None or _forms(tensors) != plan.forms:
-        return False
-    return all(map(memory.is_readable, tensors, tensors.values()))
-
-
-def tensors_of(problem: Problem) -> dict[str, Tensor]:
-    """Name the tensors of a problem as users know them."""
-    logits, target, weight, options, sample_weight = problem
-    tensors = checks.name_tensors(logits, target, weight, sample_weight)
-    for name, value in zip(Options._fields, options, strict=True):
-        if isinstance(value, Tensor):
-            tensors["normalizer" if name == "divisor" else name] = value
-    return tensors

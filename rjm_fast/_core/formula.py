@@ -35,6 +35,10 @@ class Rows(NamedTuple):
     divisor: Tensor
 
 
+def _is_capped(options: Options) -> bool:
+    return isinstance(options.softcap, Tensor) or options.softcap > 0  # a trace cannot read one
+
+
 def _tanh(x: Tensor) -> Tensor:
     # Autograd's 1 - tanh**2 has no digits left in the tails, so those go through sigmoid.
     tail = x.sign() * (1 - 2 * torch.sigmoid(-2 * x.abs()))
@@ -52,9 +56,9 @@ def _log_softmax(logits: Tensor, masked: Tensor, options: Options) -> tuple[Tens
         return logits, logits.sum(1)
     best = logits.argmax(1, keepdim=True)
     level = logits.masked_fill(masked, 0.0)
-    if options.softcap:
-        level = _tanh(level * (options.logit_scale / options.softcap))
-    unit = row_math.level_unit(options)
+    unit = options.logit_scale
+    if _is_capped(options):
+        level, unit = _tanh(level * (unit / options.softcap)), options.softcap
     top = level.gather(1, best)
     # The best class's gap is a constant, so that its gradient is the sum of the others' and not
     # the difference of two numbers near 1.
@@ -75,7 +79,7 @@ def check_targets(problem: Problem) -> None:
             counting.check_target_range(values, logits.shape[1], options.ignore_index)
 
 
-def divisor_of(problem: Problem) -> Tensor:
+def divisor_of(problem: Any) -> Tensor:
     logits, divisor = problem.logits, problem.options.divisor
     if divisor is None:
         return problem.denominator()
@@ -143,7 +147,7 @@ def reduce_rows(losses: Tensor, divisor: Tensor, problem: Problem) -> Tensor:
 
 def _cross_entropy(shares: Tensor, rows: Rows, options: Options) -> Tensor:
     # A masked class costs infinitely much, and still has the gradient that torch gives it.
-    level = -torch.inf if options.softcap else rows.logits * options.logit_scale
+    level = -torch.inf if _is_capped(options) else rows.logits * options.logit_scale
     unreachable = torch.where(rows.masked, rows.logsumexp.unsqueeze(1) - level, 0.0)
     finite = shares * -rows.log_p.masked_fill(rows.masked, 0.0)
     return (finite + row_math.product(shares.detach(), unreachable)).sum(1)
@@ -179,36 +183,11 @@ def evaluate(problem: Problem, extras: Extras = NO_EXTRAS) -> Outputs:
     return loss, _cross_entropy(rows.given, rows, options).detach(), logits.argmax(1), entropy
 
 
-def gradients(
-    problem: Problem, grad_output: Tensor, of_logits: bool, of_weights: bool
-) -> tuple[Tensor | None, Tensor | None]:
-    """Return the gradients of the logits and the sample weights, themselves differentiable."""
-    create_graph = torch.is_grad_enabled()
-    with torch.enable_grad():
-        # Views of their own, or this inner pass would run the hooks on the caller's tensors.
-        fields = [name for name, on in (("logits", of_logits), ("sample_weight", of_weights)) if on]
-        views: dict[str, Any] = {name: getattr(problem, name)[...] for name in fields}
-        loss = evaluate(problem._replace(**views))[0]
-    found = torch.autograd.grad(loss, list(views.values()), grad_output, create_graph=create_graph)
-    return found[0] if of_logits else None, found[-1] if of_weights else None
-
-
 def sample_weight_gradient(
-    problem: Problem, row_loss: Tensor, inverse_divisor: Tensor, grad_output: Tensor
+    sample_weight: Tensor, row_loss: Tensor, inverse_divisor: Tensor, grad_output: Tensor
 ) -> Tensor:
     """Return the gradient of the sample weights from a kernel's unweighted losses."""
-    dropped = (inverse_divisor == 0) | ((problem.sample_weight == 0) & ~row_loss.isfinite())
-    return row_loss.masked_fill(dropped, 0.0) * (inverse_divisor * grad_output)
-
-
-def loss_and_grad(
-    problem: Problem, extras: Extras, scale: float | Tensor
-) -> tuple[Outputs, Tensor]:
-    def scaled_loss(logits: Tensor) -> tuple[Tensor, list[Tensor]]:
-        outputs = evaluate(problem._replace(logits=logits), extras)
-        return outputs[0].sum() * scale, [each for each in outputs if each is not None]
-
-    with torch.inference_mode(False):  # in which some versions of torch give zeros
-        grad, present = torch.func.grad(scaled_loss, has_aux=True)(problem.logits)
-    loss, nll, prediction, entropy = present + [None] * (4 - len(present))
-    return (loss, nll, prediction, entropy), grad
+    weightless = sample_weight.reshape(row_loss.shape) == 0
+    dropped = (inverse_divisor == 0) | (weightless & ~row_loss.isfinite())
+    grad = row_loss.masked_fill(dropped, 0.0) * (inverse_divisor * grad_output)
+    return grad.reshape(sample_weight.shape).to(sample_weight.dtype)

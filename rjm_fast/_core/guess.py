@@ -8,38 +8,88 @@ computes the gradient again, to the same bits.
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Hashable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._backends.interface import Backend, Problem
-from . import compat
+from .._backends.interface import Backend
+
+_MOST_MISSES = 3  # in a row. A miss costs one more pass over the logits than not guessing does
+_SAMPLING_PERIOD = 8  # backward passes on a GPU, of which one has its grad_output copied
+_MOST_HISTORIES = 256
 
 
 class History:
     """The grad_output values of one kind of call."""
 
     def __init__(self) -> None:
-        self.guess = 1.0
+        self.guess, self.misses = 1.0, 0
+        self.always_one: bool | None = None
         self._last: float | None = None
+        self._passes = 0
+        self._copy: Tensor | None = None
 
-    def note(self, value: float) -> None:
+    def record(self, value: float) -> None:
+        if value == self.guess:
+            self.misses = 0
         # Waiting for a repeat keeps the guess right for one of two losses that take turns.
-        if (self._last is None or value == self._last) and value != 0 and math.isfinite(value):
-            self.guess = value
-        self._last = value
+        elif self._last in (None, value) and value != 0 and math.isfinite(value):
+            self.guess, self.misses = value, 0
+        else:
+            self.misses += 1
+        self._last, self.always_one = value, value == 1 and self.always_one is not False
+
+    def sample(self, grad_output: Tensor) -> None:
+        """Now and then, send a device's value to the host, which never waits for it."""
+        self._passes += 1
+        if self._passes > _SAMPLING_PERIOD and self._passes % _SAMPLING_PERIOD:
+            return
+        if _is_capturing(grad_output):
+            return
+        self.collect()
+        if self._copy is None:
+            with torch.inference_mode(False):
+                like, pinned = grad_output.dtype, grad_output.is_cuda
+                self._copy = torch.full((), math.nan, dtype=like, device="cpu", pin_memory=pinned)
+        self._copy.copy_(grad_output, non_blocking=True)
+
+    def collect(self) -> None:
+        """Record the sample, if one has arrived."""
+        if self._copy is not None and not math.isnan(value := self._copy.item()):
+            self._copy.fill_(math.nan)
+            self.record(value)
 
 
-_MOST_HISTORIES = 256
+class Guess:
+    """One call's guess, and the gradient that forward wrote for it, if it did."""
+
+    __slots__ = ("__weakref__", "grad_output", "held", "history", "made_after")
+
+    def __init__(self, history: History) -> None:
+        self.history, self.grad_output, self.made_after = history, history.guess, _backward_passes
+        self.held: list[Tensor] = []  # at most one, handed over once: whoever gets it may change it
+
+    def take(self, grad_output: Tensor) -> tuple[Tensor | None, bool]:
+        """Return the gradient, and whether the host can tell without a sync that it is right."""
+        global _backward_passes
+        _backward_passes += 1
+        try:
+            grad = self.held.pop()
+        except IndexError:
+            grad = None
+        if not is_on_host(grad_output):
+            self.history.sample(grad_output)
+            return grad, False
+        value = grad_output.item()
+        self.history.record(value)
+        return grad, grad is not None and value == self.grad_output
+
+
 histories: dict[Hashable, History] = {}
-
-
-class Guessed(NamedTuple):
-    grad: Tensor
-    grad_output: float
-    history: History
+holders: dict[int, weakref.ref[Guess]] = {}  # by device: the one guess that may hold a gradient
+_backward_passes = 0
 
 
 def is_on_host(tensor: Tensor) -> bool:
@@ -50,46 +100,39 @@ def _is_capturing(tensor: Tensor) -> bool:
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
-def prepare(problem: Problem, backend: Backend) -> Guessed | None:
-    """Return a guess with a gradient for forward to write, or None where guessing cannot pay."""
-    logits, options = problem.logits, problem.options
-    # One value a row does not repeat, and a shard of the classes has no single step.
-    if not options.reduce or options.class_total:
-        return None
-    kind: tuple[Hashable, ...] = (logits.dtype, logits.shape[1])
-    if not is_on_host(logits):
-        if not backend.skips_right_guess:
-            return None
-        if _is_capturing(logits):  # a graph would go on reading a guess that has been freed
-            return Guessed(backend.new_gradient(logits), 1.0, History())
-        # Only on the stream that wrote a guess is it sure to be ready.
-        index = logits.get_device()
-        kind += (index, compat.current_cuda_stream(index) if logits.is_cuda else 0)
+def make(logits: Tensor, backend: Backend) -> tuple[Guess, Tensor | None]:
+    """Return a reduced loss's guess, and a gradient for forward to write if that should pay."""
+    kind = logits.dtype, logits.shape[1:2]
     history = histories.get(kind)
     if history is None:
         if len(histories) >= _MOST_HISTORIES:
             histories.clear()
         history = histories[kind] = History()
-    return Guessed(backend.new_gradient(logits), history.guess, history)
+    pays = history.misses < _MOST_MISSES
+    if not is_on_host(logits):
+        if _is_capturing(logits):  # a graph keeps its guess for good, and only 1 is sure to last
+            history.collect()
+            pays = history.always_one is True
+        pays = pays and backend.skips_right_guess
+    guess = Guess(history)
+    if not (pays and _becomes_holder(guess, logits)):
+        return guess, None
+    grad = backend.new_gradient(logits)
+    guess.held.append(grad)
+    return guess, grad
 
 
-def was_right(guessed: Guessed, grad_output: Tensor) -> bool:
-    """Whether the host can tell, with no sync, that the guessed gradient stands."""
-    if not is_on_host(grad_output):
-        return False
-    value = grad_output.item()
-    guessed.history.note(value)
-    return value == guessed.grad_output
+def _becomes_holder(guess: Guess, logits: Tensor) -> bool:
+    """However many losses wait for backward, only one on a device holds a gradient.
 
-
-def correct(
-    guessed: Guessed,
-    problem: Problem,
-    backend: Backend,
-    state: Tensor,
-    pivots: Tensor | None,
-    grad_output: Tensor,
-) -> Tensor:
-    """Write the gradient again, unless the kernel finds that the guess was right."""
-    backend.backward(problem, state, pivots, guessed.grad, grad_output, guessed.grad_output)
-    return guessed.grad
+    The first keeps it, unless it is smaller or a backward pass has gone by without it.
+    """
+    device = logits.get_device()
+    holder = holders[device]() if device in holders else None
+    if holder is not None and holder.held:
+        is_larger = all(grad.nbytes >= logits.nbytes for grad in holder.held)
+        if is_larger and holder.made_after == _backward_passes:
+            return False
+        holder.held.clear()
+    holders[device] = weakref.ref(guess)
+    return True

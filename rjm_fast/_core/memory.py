@@ -24,17 +24,30 @@ def is_readable(name: str, tensor: Tensor) -> bool:
     Raises:
         RuntimeError: They should, but its storage has been freed or shrunk.
     """
-    storage = compat.storage_of(tensor)
-    if storage is None:
+    if type(tensor) is not Tensor and not compat.has_own_storage(tensor):
         return False
-    span = _span_bytes(tensor)
-    needed = span + tensor.storage_offset() * tensor.element_size()
-    if span and storage.nbytes() < needed:
+    try:
+        held = tensor.untyped_storage().nbytes()
+        span = tensor.nbytes if tensor.is_contiguous() else _span_bytes(tensor)
+    except RuntimeError:  # sparse, batched or lazy
+        return False
+    offset = tensor.storage_offset()
+    needed = span + offset * tensor.itemsize if offset else span
+    if span and held < needed and not compat.is_zero_tensor(tensor):
         raise RuntimeError(
-            f"{name} needs {needed} bytes of storage and has {storage.nbytes()}: its storage was "
-            "freed or shrunk (FSDP does this to a parameter outside its module's passes)"
+            f"{name} needs {needed} bytes of storage and has {held}: its storage was freed or "
+            "shrunk (FSDP does this to a parameter outside its module's passes)"
         )
-    return not tensor.is_neg() and (not span or tensor.data_ptr() != 0)
+    return not (tensor.is_neg() or tensor.is_nested) and (not span or tensor.data_ptr() != 0)
+
+
+def require_readable(tensors: Mapping[str, Tensor]) -> None:
+    """Raise unless a kernel can read these, which have been in others' hands since their check."""
+    for name, tensor in tensors.items():
+        if not is_readable(name, tensor):
+            raise RuntimeError(
+                f"{name} must still have memory of its own, got {type(tensor).__name__}"
+            )
 
 
 def check_storage(name: str, tensor: Tensor) -> None:
@@ -67,22 +80,20 @@ def may_overwrite(logits: Tensor) -> bool:
     return compat.is_fresh_and_unshared(logits) and not overlaps_itself(logits)
 
 
-Watches = dict[str, Callable[[], bool]]
+Versions = dict[str, Callable[[], bool]]  # by name: whether the tensor has changed since
 
 
-def watch(tensors: Mapping[str, object]) -> Watches:
-    """Note the versions of tensors that backward reads, and that autograd will not check."""
+def track_versions(tensors: Mapping[str, Tensor]) -> Versions:
+    """Note the versions of tensors that backward depends on, and that autograd will not check."""
     return {
-        name: compat.watch_version(value)
-        for name, value in tensors.items()
-        if isinstance(value, Tensor)
-        and compat.storage_of(value) is not None
-        and not value.is_inference()
+        name: compat.track_version(tensor)
+        for name, tensor in tensors.items()
+        if compat.has_own_storage(tensor) and not tensor.is_inference()
     }
 
 
-def check_unchanged(watches: Watches) -> None:
-    for name, has_changed in watches.items():
+def check_versions(versions: Versions) -> None:
+    for name, has_changed in versions.items():
         if has_changed():
             raise RuntimeError(
                 f"{name} was modified by an inplace operation after the loss was computed, and its "

@@ -1,4 +1,4 @@
-"""The backends as registered operators, which tracers can record.
+"""A loss's two passes as registered operators, which tracers can record.
 
 Eager calls skip these: a Python operator costs more than a small loss does.
 """
@@ -12,78 +12,95 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _backends
-from .._backends.interface import Backend, Extras, Problem, new_result
-from . import checks, compat, dispatch, guess, memory, schema
-
-LOSS = schema.Schema("bool stats, bool entropy, bool row_loss, bool may_guess, str backend", 6)
-GRADIENT = schema.Schema("Tensor state, Tensor? pivots, Tensor grad_output, str backend", 1)
+from .._backends import pick
+from .._backends.interface import Extras
+from . import compat, guess, memory, schema
+from .loss import Loss
+from .options import read_tensors, tensors_among
 
 # A compiled graph cannot hand a buffer from forward to backward and let backward correct it: the
-# compiler would copy it. So what `loss_op` has for `gradient_op` goes round the graph. It is filed
-# under the storage of the state, and dies with that. Without it the result is the same.
-_guesses: weakref.WeakKeyDictionary[Any, guess.Guessed] = weakref.WeakKeyDictionary()
-_watches: weakref.WeakKeyDictionary[Any, memory.Watches] = weakref.WeakKeyDictionary()
+# compiler would copy it. So what forward has for backward goes round the graph. It is filed under
+# the storage of a result, and dies with that. Without it the gradient is the same.
+_guesses: weakref.WeakKeyDictionary[Any, guess.Guess] = weakref.WeakKeyDictionary()
+_versions: weakref.WeakKeyDictionary[Any, memory.Versions] = weakref.WeakKeyDictionary()
 
 
-def watch_until_backward(result: Tensor, tensors: Mapping[str, object]) -> None:
-    _watches[result.untyped_storage()] = memory.watch(tensors)
+def track_until_backward(result: Tensor, tensors: Mapping[str, Tensor]) -> None:
+    _versions[result.untyped_storage()] = memory.track_versions(tensors)
 
 
-def check_watched(result: Tensor) -> None:
-    memory.check_unchanged(_watches.get(result.untyped_storage(), {}))
+def check_tracked(result: Tensor) -> None:
+    memory.check_versions(_versions.get(result.untyped_storage(), {}))
 
 
-def extras_of(named: dict[str, Any]) -> Extras:
+def extras_of(named: Mapping[str, Any]) -> Extras:
     return Extras(*(named[name] for name in Extras._fields))
 
 
-def _runnable(named: dict[str, Any]) -> tuple[Problem, Backend]:
-    problem = schema.read_cpu_options(checks.recheck(schema.unflatten(named)))
-    return problem, _backends.pick(named["backend"], problem.logits.device)
+def define(name: str, signature: schema.Schema, real: Any, fake: Any) -> Any:
+    """Register an operator whose two functions take what `Schema.parse` returns."""
+    operator = torch.library.custom_op(
+        f"rjm_fast::{name}",
+        lambda *arguments: real(*signature.parse(arguments)),
+        mutates_args=(),
+        schema=signature.text,
+    )
+    operator.register_fake(lambda *arguments: fake(*signature.parse(arguments)))
+    return operator
 
 
-@torch.library.custom_op("rjm_fast::loss_v2", mutates_args=(), schema=LOSS.text)
-def loss_op(*arguments: Any) -> tuple[Tensor, ...]:
-    named = LOSS.bind(arguments)
-    (problem, backend), extras = _runnable(named), extras_of(named)
-    hooked = compat.has_saved_tensor_hooks()
-    # Inductor's CUDA graphs refuse memory that outlives a graph and is none of its results.
-    guesses = named["may_guess"] and problem.logits.is_cpu and not hooked
-    if guesses and (guessed := guess.prepare(problem, backend)):
-        result = backend.step(problem, guessed.grad, guessed.grad_output, extras)
-        _guesses[result.state.untyped_storage()] = guessed
-    else:
-        result = backend.forward(problem, extras)
-    if hooked:
-        watch_until_backward(result.state, dispatch.tensors_of(problem))
-    return schema.filled(result)
+class Operators:
+    """`forward` returns the fields of a `Result`, and `backward` the input's gradient."""
 
+    def __init__(self, loss: Loss, forward_name: str, backward_name: str) -> None:
+        self._loss = loss
+        own = "bool stats, bool entropy, bool row_loss, bool may_guess, str backend"
+        self.forward_schema = schema.Schema(loss.tensors, loss.options_type, own, 6)
+        self.forward = define(forward_name, self.forward_schema, self._forward, self._fake_forward)
+        own = "Tensor state, Tensor? pivots, Tensor grad_output, str backend"
+        self.backward_schema = schema.Schema(loss.tensors, loss.options_type, own, 1)
+        self.backward = define(
+            backward_name, self.backward_schema, self._backward, self._fake_backward
+        )
 
-@loss_op.register_fake
-def _(*arguments: Any) -> tuple[Tensor, ...]:
-    named = LOSS.bind(arguments)
-    return schema.filled(new_result(schema.unflatten(named), extras_of(named)))
+    def _forward(self, tensors: Any, options: Any, named: Any) -> tuple[Tensor, ...]:
+        input, hooked = tensors["input"], compat.has_saved_tensor_hooks()
+        memory.require_readable(tensors)
+        problem, positions = self._loss.check(tensors, read_tensors(options, input))
+        # Inductor's CUDA graphs refuse memory that outlives a graph and is none of its results.
+        may_guess = named["may_guess"] and input.is_cpu and not hooked
+        backend = pick(named["backend"], input.device)
+        result, guessed = self._loss.run_forward(
+            problem, positions, extras_of(named), backend, may_guess, with_state=True
+        )
+        assert result.state is not None
+        if guessed is not None:
+            _guesses[result.state.untyped_storage()] = guessed
+        if hooked:
+            track_until_backward(result.state, tensors | tensors_among(options))
+        return schema.filled(result)
 
+    def _fake_forward(self, tensors: Any, options: Any, named: Any) -> tuple[Tensor, ...]:
+        problem, positions = self._loss.check(tensors, schema.with_stand_ins(options))
+        return schema.filled(self._loss.new_result(problem, extras_of(named), positions, True))
 
-@torch.library.custom_op("rjm_fast::gradient_v2", mutates_args=(), schema=GRADIENT.text)
-def gradient_op(*arguments: Any) -> Tensor:
-    named = GRADIENT.bind(arguments)
-    problem, backend = _runnable(named)
-    check_watched(named["state"])
-    guessed = _guesses.pop(named["state"].untyped_storage(), None)
-    if guessed is not None:
-        like = torch.empty_like(problem.logits, device="meta")
-        if (guessed.grad.shape, guessed.grad.stride()) != (like.shape, like.stride()):
-            guessed = None
-        elif guess.was_right(guessed, named["grad_output"]):
-            return guessed.grad
-    grad = backend.new_gradient(problem.logits) if guessed is None else guessed.grad
-    saved = checks.recheck_saved(problem, named["state"], named["pivots"], named["grad_output"])
-    backend.backward(problem, saved[0], saved[1], grad, saved[2])
-    return grad
+    def _backward(self, tensors: Any, options: Any, named: Any) -> Tensor:
+        input, state, grad_output = tensors["input"], named["state"], named["grad_output"]
+        memory.require_readable(tensors | {"grad_output": grad_output})
+        check_tracked(state)
+        options, written = read_tensors(options, input), None
+        if (guessed := _guesses.pop(state.untyped_storage(), None)) is not None:
+            grad, is_right = guessed.take(grad_output)
+            # The compiler counts on the strides that the fake gives.
+            like = torch.empty_like(self._loss.check(tensors, options)[0].logits, device="meta")
+            if grad is not None and (grad.shape, grad.stride()) == (like.shape, like.stride()):
+                if is_right:
+                    return self._loss.as_input(grad, input, options)
+                written = grad, guessed.grad_output
+        saved = state if state.numel() else None, named["pivots"]
+        backend = pick(named["backend"], input.device)
+        return self._loss.run_backward(tensors, options, backend, saved, grad_output, written)
 
-
-@gradient_op.register_fake
-def _(*arguments: Any) -> Tensor:
-    return torch.empty_like(arguments[0])
+    def _fake_backward(self, tensors: Any, options: Any, named: Any) -> Tensor:
+        problem, _ = self._loss.check(tensors, schema.with_stand_ins(options))
+        return self._loss.as_input(torch.empty_like(problem.logits), tensors["input"], options)

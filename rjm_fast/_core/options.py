@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 from collections.abc import Callable, Mapping
-from typing import Any, Final, NamedTuple, TypedDict
+from typing import Any, Final, NamedTuple, TypedDict, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .. import _backends
-from .._backends.interface import Extras, Options
+from .._backends.interface import NO_EXTRAS, Extras, Options, real_dtype
 from . import compat, memory
 
 # A value of return_stats for trainers: as "all", but the head spends no product on ignored rows.
 COUNTED_STATS: Final = "_counted"
+
+Check = Callable[[str, Any], Any]  # of a name and a value: it raises, or returns the value to use
+AnyOptions = TypeVar("AnyOptions", bound=tuple[Any, ...])  # a loss's named tuple of options
+_PLAIN_TYPES = frozenset((bool, int, float, type(None)))
 
 
 def describe(value: object) -> str:
@@ -25,58 +30,79 @@ def describe(value: object) -> str:
     return f"{value!r:.60} ({type(value).__name__})"
 
 
+def _as_scalar_tensor(name: str, value: Any) -> Tensor | None:
+    """Return a value that is a tensor, once it proves to be one real number without gradient."""
+    if is_dynamo_compiling() and isinstance(value, np.ndarray):  # as it sees a NumPy number
+        value = torch.as_tensor(value)
+    if not isinstance(value, Tensor):
+        return None
+    if name == "normalizer" and value.shape == (1,):  # as DataParallel hands a count over
+        value = value[0]
+    has_tangent = not compat.is_tracing() and compat.has_tangent(value)
+    if value.dim() != 0 or value.is_complex() or value.requires_grad or has_tangent:
+        raise ValueError(
+            f"{name} must be a number or a real 0-d tensor without gradient, got {describe(value)}"
+        )
+    return value
+
+
 def check_number(name: str, value: Any) -> Any:
+    """Return a float, or a symbolic one. A tensor is read."""
     kind = type(value)
     if kind is float or kind is torch.SymFloat or kind is torch.SymInt:
         return value
-    if isinstance(value, Tensor) and value.dim() == 0 and not _has_derivative(value):
+    if kind is int:
+        return value * 1.0
+    if isinstance(value, Tensor) and value.dim() == 0 and not value.requires_grad:
         memory.check_storage(name, value)
         return float(value)
     if kind is not bool and isinstance(value, numbers.Real):
-        return value * 1.0 if kind is int else float(value)
+        return float(value)
     raise TypeError(f"{name} must be a number, got {describe(value)}")
 
 
-def _has_derivative(value: Tensor) -> bool:
-    return value.requires_grad or (not compat.is_tracing() and compat.has_tangent(value))
+def _is_free_to_read(name: str, value: Tensor) -> bool:
+    return not compat.is_tracing() and value.is_cpu and memory.is_readable(name, value)
 
 
 def read_if_free(name: str, value: Any) -> Any:
     """Turn a 0-d tensor into a number where that costs no sync and hides nothing from a trace."""
-    if not isinstance(value, Tensor):
+    tensor = _as_scalar_tensor(name, value)
+    if tensor is None:
         return value
-    if value.dim() != 0 or value.is_complex() or _has_derivative(value):
-        raise ValueError(
-            f"{name} must be a number or a real 0-d tensor without gradient, got {describe(value)}"
-        )
-    free = not compat.is_tracing() and memory.is_readable(name, value) and value.is_cpu
-    return float(value) if free else value
+    return float(tensor) if _is_free_to_read(name, tensor) else tensor
+
+
+def in_range(lowest: float, highest: float, description: str) -> Check:
+    """Return the check of a number. It lets a 0-d tensor through, for `read_tensors` to judge."""
+
+    def check(name: str, value: Any) -> Any:
+        if type(value) is not float:
+            if (tensor := _as_scalar_tensor(name, value)) is not None:
+                return tensor
+            value = check_number(name, value)
+        if not lowest <= value <= highest:
+            raise ValueError(f"{name} must be {description}, got {value}")
+        return value
+
+    return check
+
+
+fraction = in_range(0.0, 1.0, "in [0, 1]")
+positive = in_range(1e-307, 1e308, "positive and finite")
+_non_negative = in_range(0.0, 1e308, "finite and at least 0")
 
 
 def non_negative(name: str, value: Any) -> Any:
-    value = check_number(name, value)
-    if not 0 <= value < math.inf:
-        raise ValueError(f"{name} must be finite and at least 0, got {value}")
-    return value
+    return _non_negative(name, check_number(name, value))
 
 
-def _positive(name: str, value: Any) -> Any:
-    value = check_number(name, value)
-    if not 0 < value < math.inf:
-        raise ValueError(f"{name} must be positive and finite, got {value}")
-    return value
-
-
-def _fraction(name: str, value: Any) -> Any:
-    value = check_number(name, value)
-    if not 0 <= value <= 1:
-        raise ValueError(f"{name} must be in [0, 1], got {value}")
-    return value
-
-
-def _index(name: str, value: Any) -> int:
+def _index(name: str, value: Any) -> Any:
     if type(value) is not int:
-        if isinstance(value, bool) or not hasattr(value, "__index__"):
+        tensor = _as_scalar_tensor(name, value)
+        if tensor is not None and not (tensor.is_floating_point() or tensor.dtype is torch.bool):
+            return tensor
+        if tensor is not None or isinstance(value, bool) or not hasattr(value, "__index__"):
             raise TypeError(f"{name} must be an integer, got {describe(value)}")
         value = value.__index__()
     if not -(2**63) <= value < 2**63:
@@ -85,13 +111,19 @@ def _index(name: str, value: Any) -> int:
 
 
 def _size(name: str, value: Any) -> int:
+    if isinstance(value, Tensor):  # it decides what is allocated, so a trace could not follow it
+        raise TypeError(f"{name} must be a number, got {describe(value)}")
     if not 1 <= check_number(name, value) < 2**63:
         raise ValueError(f"{name} must be a positive size, got {value}")
     return int(value)
 
 
-def _flag(name: str, value: Any) -> bool:
-    return bool(value)
+def flag(name: str, value: Any) -> bool:
+    if value is False or value is True:
+        return value
+    if value is None or (isinstance(value, int | np.bool_) and value in (0, 1)):
+        return bool(value)
+    raise TypeError(f"{name} must be True or False, got {describe(value)}")
 
 
 def _reduction(name: str, value: Any) -> str:
@@ -103,7 +135,7 @@ def _reduction(name: str, value: Any) -> str:
 def _stats(name: str, value: Any) -> bool | str:
     if isinstance(value, str) and value not in ("all", COUNTED_STATS):
         raise ValueError(f"{name} must be False, True or 'all', got {value!r}")
-    return value if isinstance(value, str) else bool(value)
+    return value if isinstance(value, str) else flag(name, value)
 
 
 def _backend(name: str, value: Any) -> str:
@@ -118,33 +150,32 @@ def _with_the_inputs(name: str, value: Any) -> Any:
 
 class Option(NamedTuple):
     default: Any  # if it is None, None is always accepted
-    check: Callable[[str, Any], Any]  # of the name and the value: raises, or returns a plain value
+    check: Check
     taken_by: str = "logits head trainer"
-    may_be_tensor: bool = False  # a 0-d one, which stays on its device
-    kernel_type: str = ""  # "int" or "float", if it is a field of the backends' Options
+    may_be_tensor: bool = False  # whether a kernel reads a 0-d tensor on its device, with no sync
+    kernel_type: str = ""  # "int" or "float", if it is a field of a loss's options for its kernels
 
 
 TABLE = {
     "weight": Option(None, _with_the_inputs),
     "ignore_index": Option(-100, _index, kernel_type="int"),
     "reduction": Option("mean", _reduction, "logits head"),
-    "label_smoothing": Option(0.0, _fraction, kernel_type="float"),
-    "q": Option(0.5, _fraction, may_be_tensor=True, kernel_type="float"),
-    "ce_weight": Option(0.0, non_negative, may_be_tensor=True, kernel_type="float"),
-    "logit_scale": Option(1.0, _positive, kernel_type="float"),
-    "softcap": Option(None, _positive, kernel_type="float"),
-    "z_loss": Option(0.0, non_negative, kernel_type="float"),
+    "label_smoothing": Option(0.0, fraction, kernel_type="float"),
+    "q": Option(0.5, fraction, may_be_tensor=True, kernel_type="float"),
+    "ce_weight": Option(0.0, _non_negative, may_be_tensor=True, kernel_type="float"),
+    "logit_scale": Option(1.0, positive, kernel_type="float"),
+    "softcap": Option(None, positive, kernel_type="float"),
+    "z_loss": Option(0.0, _non_negative, kernel_type="float"),
     "sample_weight": Option(None, _with_the_inputs, "logits head"),
-    "normalizer": Option(None, non_negative, "logits head", may_be_tensor=True),
+    "normalizer": Option(None, _non_negative, "logits head", may_be_tensor=True),
     "return_stats": Option(False, _stats, "logits head"),
-    "inplace_backward": Option(False, _flag, "logits"),
+    "inplace_backward": Option(False, flag, "logits"),
     "backend": Option("auto", _backend),
     "process_group": Option(None, _with_the_inputs, "logits head"),
     "class_range": Option(None, _with_the_inputs, "logits head"),
     "max_scratch_bytes": Option(None, _size, "head trainer"),
-    "skip_ignored": Option(False, _flag, "head trainer"),
+    "skip_ignored": Option(False, flag, "head trainer"),
 }
-KERNEL_OPTIONS = {name: option for name, option in TABLE.items() if option.kernel_type}
 
 
 def defaults(*takers: str) -> dict[str, Any]:
@@ -188,12 +219,16 @@ def check_value(name: str, value: Any) -> Any:
     option = TABLE[name]
     if value is None and option.default is None:
         return None
-    if option.may_be_tensor and isinstance(value, Tensor):
-        one_count = name == "normalizer" and value.numel() == 1  # as DataParallel hands it over
-        value = read_if_free(name, value.reshape(()) if one_count else value)
-        if isinstance(value, Tensor):
-            return value
-    return option.check(name, value)
+    value = option.check(name, value)
+    if option.check is not _with_the_inputs and isinstance(value, Tensor):
+        return _read(name, value) if _is_free_to_read(name, value) else value
+    return value
+
+
+def _read(name: str, value: Tensor) -> Any:
+    memory.check_storage(name, value)
+    option = TABLE[name]
+    return option.check(name, int(value) if option.kernel_type == "int" else float(value))
 
 
 def check_values(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -202,10 +237,7 @@ def check_values(given: Mapping[str, Any]) -> dict[str, Any]:
         name: check_value(name, given[name]) if name in given else option.default
         for name, option in TABLE.items()
     }
-    if values["normalizer"] is not None and values["reduction"] != "mean":
-        raise ValueError(
-            f"normalizer needs reduction='mean', got reduction={values['reduction']!r}"
-        )
+    check_reduction(values["reduction"], values["normalizer"])
     return values
 
 
@@ -218,33 +250,113 @@ def as_cross_entropy(given: Mapping[str, Any]) -> dict[str, Any]:
     return {**given, "q": 0.0, "ce_weight": 0.5}
 
 
+def check_reduction(reduction: Any, normalizer: Any) -> tuple[bool, Any]:
+    """Return the `reduce` and the `divisor` of a loss's options."""
+    if reduction == "mean":
+        return True, normalizer if normalizer is None else _non_negative("normalizer", normalizer)
+    _reduction("reduction", reduction)
+    if normalizer is not None:
+        raise ValueError(f"normalizer needs reduction='mean', got reduction={reduction!r}")
+    return reduction == "sum", 1.0
+
+
+def check_options(
+    ignore_index: Any = -100,
+    reduction: Any = "mean",
+    label_smoothing: Any = 0.0,
+    q: Any = 0.5,
+    ce_weight: Any = 0.0,
+    logit_scale: Any = 1.0,
+    softcap: Any = None,
+    z_loss: Any = 0.0,
+    normalizer: Any = None,
+) -> Options:
+    """Return the options as backends take them, except that any number may still be a tensor."""
+    reduce, divisor = check_reduction(reduction, normalizer)
+    return Options(
+        _index("ignore_index", ignore_index),
+        fraction("label_smoothing", label_smoothing),
+        fraction("q", q),
+        _non_negative("ce_weight", ce_weight),
+        positive("logit_scale", logit_scale),
+        0.0 if softcap is None else positive("softcap", softcap),
+        _non_negative("z_loss", z_loss),
+        reduce,
+        divisor,
+    )
+
+
 def for_kernels(values: Mapping[str, Any]) -> Options:
-    """Return checked values in the form that backends take, in which 0 stands for None."""
-    numbers: dict[str, Any] = {
-        name: 0.0 if values[name] is None else values[name] for name in KERNEL_OPTIONS
+    """Call `check_options` with those of the values that it takes."""
+    names = (*Options._fields, "reduction", "normalizer")
+    return check_options(**{name: values[name] for name in names if name in values})
+
+
+def extras_of(return_stats: Any) -> Extras:
+    if return_stats is False:
+        return NO_EXTRAS
+    value = _stats("return_stats", return_stats)
+    return Extras(stats=bool(value), entropy=isinstance(value, str))
+
+
+def tensors_among(options: Any) -> dict[str, Tensor]:
+    """Return the options that are tensors, under the names that users know."""
+    if not is_dynamo_compiling() and _PLAIN_TYPES.issuperset(map(type, options)):
+        return {}
+    return {
+        "normalizer" if field == "divisor" else field: value
+        for field, value in zip(type(options)._fields, options, strict=True)
+        if isinstance(value, Tensor)
     }
-    divisor = values["normalizer"] if values["reduction"] == "mean" else 1.0
-    return Options(reduce=values["reduction"] != "none", divisor=divisor, **numbers)
 
 
-def extras_of(return_stats: bool | str) -> Extras:
-    return Extras(stats=bool(return_stats), entropy=isinstance(return_stats, str))
+def to_real_on_device_of(value: Any, like: Tensor) -> Any:
+    """Give a tensor option the device and real dtype of `like`; pass anything else through."""
+    if not isinstance(value, Tensor):
+        return value
+    return value.to(like.device, real_dtype(like.dtype), non_blocking=like.is_cuda)
 
 
-def check_magnitudes(options: Options, real: torch.dtype) -> None:
+def read_tensors(options: AnyOptions, like: Tensor, traced: bool = False) -> AnyOptions:
+    """Make checked numbers of the tensors among the options, or put them on `like`'s device.
+
+    A kernel takes numbers, but for a few options that it reads on a GPU, whose range then goes
+    unchecked. A trace of ordinary operations keeps every tensor.
+    """
+    values, fields = list(options), type(options)._fields  # type: ignore[attr-defined]
+    for name, value in tensors_among(options).items():
+        option, at = TABLE[name], fields.index("divisor" if name == "normalizer" else name)
+        if traced or (
+            option.may_be_tensor and not (value.is_cpu and memory.is_readable(name, value))
+        ):
+            is_real = option.kernel_type != "int"
+            values[at] = to_real_on_device_of(value, like) if is_real else value.to(like.device)
+        elif name == "label_smoothing":
+            # A trace cannot see whether it is 0, and sizes the saved state for smoothing.
+            values[at] = _read(name, value) or 5e-324
+        else:
+            values[at] = _read(name, value)
+    return type(options)(*values)
+
+
+def check_magnitudes(options: Options, dtype: torch.dtype) -> None:
     """Refuse numbers so large or small that the kernels' arithmetic would lose them."""
-    # The margin is for the constants and the logits that they meet.
-    limit = 1e290 if real is torch.float64 else 1e32
-    factors = {"logit_scale": options.logit_scale, "normalizer": options.divisor}
-    if options.softcap:
-        factors["softcap"] = options.softcap
-        factors["logit_scale / softcap"] = options.logit_scale / options.softcap
-    terms = {"ce_weight": options.ce_weight, "z_loss": options.z_loss}
-    for name, value in (*factors.items(), *terms.items()):
-        if value is None or isinstance(value, Tensor):
-            continue
-        if value > limit or (name in factors and 0 < value < 1 / limit):
-            raise ValueError(
-                f"{name} must be between {1 / limit:g} and {limit:g} where the loss is computed in "
-                f"{real}, got {value}"
-            )
+    _, _, _, ce_weight, logit_scale, softcap, z_loss, _, divisor = options[:9]
+    for name, value in ("logit_scale", logit_scale), ("normalizer", divisor), ("softcap", softcap):
+        if type(value) is float and not (1e-32 <= value <= 1e32 or value == 0):
+            check_magnitude(name, value, dtype)
+    for name, value in ("ce_weight", ce_weight), ("z_loss", z_loss):
+        if type(value) is float and value > 1e32:
+            check_magnitude(name, value, dtype)
+    if type(softcap) is float and softcap and type(logit_scale) is float:
+        check_magnitude("logit_scale / softcap", logit_scale / softcap, dtype)
+
+
+def check_magnitude(name: str, value: float, dtype: torch.dtype) -> None:
+    # The margin is for the constants and the logits that it meets.
+    limit = 1e290 if dtype is torch.float64 else 1e32
+    if not 1 / limit <= value <= limit:
+        raise ValueError(
+            f"{name} must be between {1 / limit:g} and {limit:g} where the loss is computed in "
+            f"{real_dtype(dtype)}, got {value}"
+        )

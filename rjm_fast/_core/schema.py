@@ -1,4 +1,4 @@
-"""How a problem travels through a registered operator: by name, as the options table says."""
+"""How a call travels through a registered operator: by name, as the options table says."""
 
 from __future__ import annotations
 
@@ -8,41 +8,67 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._backends.interface import Options, Problem, real_dtype
-from . import checks, options
+from .._backends.interface import real_dtype
+from .options import TABLE, tensors_among
 
-_PROBLEM = (
-    "Tensor input, Tensor target, Tensor? weight, Tensor? sample_weight, Tensor? divisor, "
-    "bool reduce"
-)
-_DEFAULTS = {name: option.default or 0.0 for name, option in options.KERNEL_OPTIONS.items()}
-_TENSOR_OPTIONS = [name for name, option in options.KERNEL_OPTIONS.items() if option.may_be_tensor]
+
+def _names(arguments: str) -> list[str]:
+    return [each.split()[1].partition("=")[0] for each in arguments.split(", ")]
 
 
 class Schema:
-    """A problem's arguments, an operator's own, and then the options.
+    """A loss's tensors and reduction, an operator's own arguments, and then the options.
 
-    Exported programs store it. The options come last and have defaults, so that adding one leaves
-    earlier programs valid.
+    Exported programs store it, so it may only grow at the end, by arguments with defaults: those
+    are `later`. An option that kernels take as a number has a twin, for when it is a tensor.
     """
 
-    def __init__(self, own_arguments: str, results: int) -> None:
-        last = [
-            f"Tensor? {name}=None"
-            if option.may_be_tensor
-            else f"{option.kernel_type} {name}={_DEFAULTS[name]}"
-            for name, option in options.KERNEL_OPTIONS.items()
+    def __init__(
+        self, tensors: str, options_type: Any, own: str, results: int, later: str = ""
+    ) -> None:
+        self._tensors, self._options_type = _names(tensors), options_type
+        fields = [
+            name for name in options_type._fields if name in TABLE and TABLE[name].kernel_type
         ]
-        arguments = ", ".join([_PROBLEM, own_arguments, *last])
-        self.text = f"({arguments}) -> " + (
-            "Tensor" if results == 1 else f"({', '.join(['Tensor'] * results)})"
-        )
-        self.names = [each.split()[1].partition("=")[0] for each in arguments.split(", ")]
+        self._defaults = {name: TABLE[name].default or 0 for name in fields}
+        self._numbers = [name for name in fields if not TABLE[name].may_be_tensor]
+        options = [
+            f"{TABLE[name].kernel_type} {name}={self._default(name)}"
+            if name in self._numbers
+            else f"Tensor? {name}=None"
+            for name in fields
+        ]
+        twins = [f"Tensor? {name}_tensor=None" for name in self._numbers]
+        parts = [tensors, "Tensor? divisor, bool reduce", own, *options, *twins, later]
+        arguments = ", ".join(filter(None, parts))
+        returned = "Tensor" if results == 1 else f"({', '.join(['Tensor'] * results)})"
+        self.text, self.names = f"({arguments}) -> {returned}", _names(arguments)
 
-    def bind(self, arguments: tuple[Any, ...]) -> dict[str, Any]:
-        """Name the arguments. The dispatcher drops those at the end that equal their defaults."""
+    def _default(self, name: str) -> Any:
+        return (int if TABLE[name].kernel_type == "int" else float)(self._defaults[name])
+
+    def arguments(self, tensors: Mapping[str, Tensor], options: Any) -> dict[str, Any]:
+        """Return the operator's arguments, but for its own."""
+        named: dict[str, Any] = {name: tensors.get(name) for name in self._tensors}
+        named["reduce"] = options.reduce
+        for name in (*self._defaults, "divisor"):
+            value = getattr(options, name)
+            if name in self._numbers:
+                named[f"{name}_tensor" if isinstance(value, Tensor) else name] = value
+            else:
+                named[name] = None if value is None else as_tensor(value, tensors["input"])
+        return named
+
+    def parse(self, arguments: tuple[Any, ...]) -> tuple[dict[str, Tensor], Any, dict[str, Any]]:
+        """Return the tensors, the options, and every argument by name."""
+        # The dispatcher drops those at the end that equal their defaults.
         named = dict(zip(self.names, arguments, strict=False))
-        return named | {name: value for name, value in _DEFAULTS.items() if named.get(name) is None}
+        values = {"reduce": named["reduce"], "divisor": named["divisor"]}
+        for name in self._defaults:
+            given = (named.get(f"{name}_tensor"), named.get(name), self._default(name))
+            values[name] = next(value for value in given if value is not None)
+        tensors = {name: named[name] for name in self._tensors if named[name] is not None}
+        return tensors, self._options_type(**values), named
 
 
 def as_tensor(value: float | Tensor, like: Tensor) -> Tensor:
@@ -52,30 +78,10 @@ def as_tensor(value: float | Tensor, like: Tensor) -> Tensor:
     return torch.ones((), dtype=real_dtype(like.dtype), device=like.device) * value
 
 
-def flatten(problem: Problem) -> dict[str, Any]:
-    logits, target, weight, given, sample_weight = problem
-    named = {"input": logits, "target": target, "weight": weight, "sample_weight": sample_weight}
-    for name in (*_DEFAULTS, "divisor", "reduce"):
-        value = getattr(given, name)
-        scheduled = value is not None and name in (*_TENSOR_OPTIONS, "divisor")
-        named[name] = as_tensor(value, logits) if scheduled else value
-    return named
-
-
-def unflatten(named: Mapping[str, Any]) -> Problem:
-    given = Options(**{name: named[name] for name in (*_DEFAULTS, "divisor", "reduce")})
-    return Problem(named["input"], named["target"], named["weight"], given, named["sample_weight"])
-
-
-def read_cpu_options(problem: Problem) -> Problem:
-    """Check at run time the CPU tensors that a trace could not look into, and make them numbers."""
-    logits, given = problem.logits, problem.options
-    if logits.is_cpu:
-        numbers = {
-            name: options.check_value(name, getattr(given, name)) for name in _TENSOR_OPTIONS
-        }
-        given = given._replace(divisor=options.check_value("normalizer", given.divisor), **numbers)
-    return problem._replace(options=checks.place_options(given, logits))
+def with_stand_ins(options: Any) -> Any:
+    """Replace what a fake call cannot read by numbers that give results of the same shapes."""
+    unread = [name for name in tensors_among(options) if not TABLE[name].may_be_tensor]
+    return options._replace(**{name: TABLE[name].default or 0.5 for name in unread})
 
 
 def filled(values: tuple[Tensor | None, ...]) -> tuple[Tensor, ...]:

@@ -14,7 +14,8 @@ from torch import Tensor
 from .._backends import pick, row_math
 from .._backends.interface import NO_EXTRAS, Extras, Options, Outputs, Problem
 from .._core import compat, dispatch, formula, memory
-from .._core.autograd import refuse_untraced_gradients, watch_unsaved
+from .._core.autograd import refuse_untraced_gradients
+from .._core.options import tensors_among
 from . import ops
 from .chunks import Engine, Gradients, Head, HeadResult, Wanted, run_head
 
@@ -29,7 +30,7 @@ class _Saved(NamedTuple):
     backend: str
     engine: Engine | None  # only if the classes are sharded
     unscaled: list[Gradients]  # at most one, handed over once: whoever gets it may change it
-    watches: memory.Watches
+    watches: memory.Versions
 
 
 def _wanted_in_forward(head: Head) -> Wanted:
@@ -59,7 +60,13 @@ def _save(ctx: Any, head: Head, result: HeadResult, backend: str, engine: Engine
         result.row_loss,
     )
     hooked = compat.has_saved_tensor_hooks()
-    watches = watch_unsaved(head.problem, hooked, linear_weight=head.matrix, linear_bias=head.bias)
+    watches = memory.track_versions(
+        {
+            k: v
+            for k, v in (head.tensors() if hooked else tensors_among(options)).items()
+            if k != "normalizer"
+        }
+    )
     computed = any(gradient is not None for gradient in result.gradients)
     unscaled = [result.gradients] if computed else []
     ctx.head = _Saved(options, head[3:], backend, engine, unscaled, watches)
@@ -84,8 +91,8 @@ def _backward(
     hidden, matrix, bias, target, weight, sample_weight, divisor, row_loss = ctx.saved_tensors
     options, settings, backend, engine, unscaled, watches = ctx.head
     if watches:
-        compat.untraced(memory.check_unchanged, watches)
-    route = dispatch.backward_route(dispatch.SHARDED if engine else dispatch.HEAD, grad_output)
+        compat.untraced(memory.check_versions, watches)
+    route = dispatch.backward_route("sharded" if engine else "head", grad_output)
     problem = Problem(hidden, target, weight, options._replace(divisor=divisor), sample_weight)
     head, inputs = Head(problem, matrix, bias, *settings), (hidden, matrix, bias)
 
@@ -98,6 +105,8 @@ def _backward(
         ]
     else:
         if eager:
+            if engine is None:
+                head = ops.with_options_read(head)
             engine = engine or Engine(pick(backend, hidden.device))
             found = compat.untraced(
                 run_head, head, engine, NO_EXTRAS, wanted, grad_output
@@ -111,7 +120,7 @@ def _backward(
     if not of_weights:
         return *gradients, None
     inverse = row_math.inverse_of(divisor)
-    return *gradients, formula.sample_weight_gradient(problem, row_loss, inverse, grad_output)
+    return *gradients, formula.sample_weight_gradient(sample_weight, row_loss, inverse, grad_output)
 
 
 class FusedHead(torch.autograd.Function):
@@ -138,19 +147,19 @@ _DIFFERENTIABLE = ("input", "linear_weight", "linear_bias", "sample_weight")
 
 
 def _save_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    named = ops.HEAD.bind(inputs)
+    named = ops.HEAD.parse(inputs)[2]
     pairs = zip(output[-3:], named["wanted"], strict=True)
     gradients = Gradients(*(gradient if want else None for gradient, want in pairs))
     row_loss = output[4] if named["row_loss"] else None
     result = HeadResult(output[0], None, None, None, row_loss, output[5], gradients)
-    _save(ctx, ops.unflatten(named), result, named["backend"], None)
+    _save(ctx, ops.unflatten(*ops.HEAD.parse(inputs)), result, named["backend"], None)
     ctx.has_row_loss = named["row_loss"]
     ctx.mark_non_differentiable(*output[1:])
 
 
 def _differentiate_operator(ctx: Any, grad_output: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
     needed = dict(zip(ops.HEAD.names, ctx.needs_input_grad, strict=False))
-    refuse_untraced_gradients(needed, ctx.has_row_loss)
+    refuse_untraced_gradients(needed, _DIFFERENTIABLE[: 3 + ctx.has_row_loss])
     *wanted, of_weights = (needed[name] for name in _DIFFERENTIABLE)
     found = _backward(ctx, grad_output, tuple(wanted), of_weights)
     return tuple(dict(zip(_DIFFERENTIABLE, found, strict=True)).get(name) for name in needed)

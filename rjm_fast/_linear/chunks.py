@@ -22,7 +22,8 @@ from .._backends.interface import (
     real_dtype,
     state_size,
 )
-from .._core import checks, dispatch, memory
+from .._core import checks, memory
+from .._core.options import tensors_among
 from . import products
 
 # Each chunk reads the weight twice and rewrites its gradient, so a chunk needs enough rows to make
@@ -50,7 +51,8 @@ class Head(NamedTuple):
         return self.problem._replace(logits=logits.expand(hidden.shape[0], self.matrix.shape[0]))
 
     def tensors(self) -> dict[str, Tensor]:
-        tensors = dispatch.tensors_of(self.problem) | {"linear_weight": self.matrix}
+        tensors = checks.name_tensors(*self.problem[:3], self.problem.sample_weight)
+        tensors |= tensors_among(self.problem.options) | {"linear_weight": self.matrix}
         return tensors if self.bias is None else tensors | {"linear_bias": self.bias}
 
     def ignored_rows(self) -> Tensor | None:
@@ -241,11 +243,17 @@ def _recheck(head: Head, grad_output: Tensor | None) -> tuple[Head, float | Tens
     ):
         if tensor is not None:
             memory.check_storage(name, tensor)
-    whole = checks.recheck(head.whole_problem())
+    whole = head.whole_problem()
+    tensors = checks.name_tensors(*whole[:3], whole.sample_weight)
+    memory.require_readable(tensors)
+    try:
+        whole, _ = checks.check_problem(tensors, whole.options)
+    except (TypeError, ValueError) as error:
+        raise RuntimeError(f"a tensor must still be as forward saw it: {error}") from error
     _, target, _, options, _ = whole
     if target.dtype is torch.int64 and target.is_cpu:
         check_target_range(target, options.class_total or len(head.matrix), options.ignore_index)
-    scale = 1.0 if grad_output is None else checks.recheck_grad_output(whole, grad_output)
+    scale = 1.0 if grad_output is None else grad_output.contiguous()
     return head._replace(problem=whole._replace(logits=hidden)), scale
 
 

@@ -10,18 +10,23 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from .._backends import pick
-from .._backends.interface import Outputs
+from .._backends.interface import Extras, Outputs, Problem
 from .._core import checks, compat, dispatch, formula
-from .._core.autograd import with_row_loss
 from .._core.options import (
     COUNTED_STATS,
     MixtureKeywords,
     SharedKeywords,
     TorchKeywords,
     as_cross_entropy,
+    check_magnitudes,
+    check_values,
+    extras_of,
+    for_kernels,
+    read_tensors,
+    tensors_among,
 )
 from .._parallel import sharded
-from .._stats import WithFullStats, WithStats, shape_outputs
+from .._stats import WithFullStats, WithStats, with_stats
 from . import autograd
 from .chunks import Engine, Head
 
@@ -221,31 +226,57 @@ def _product_dtype(input: Tensor, matrix: Tensor, bias: Tensor | None) -> torch.
 
 def _local_loss(tensors: dict[str, Any], given: dict[str, Any], shard: sharded.Shard | None) -> Any:
     input, matrix, bias = tensors["input"], tensors["linear_weight"], tensors.get("linear_bias")
-    dtype = _product_dtype(input, matrix, bias)
-    logits = checks.Logits(None if shard is None else shard.total, (matrix.shape[0], dtype))
-    problem, plan = dispatch.plan_call(tensors, given, logits)
-    values, extras = plan.values, with_row_loss(plan.extras, problem)
+    dtype, values = _product_dtype(input, matrix, bias), check_values(given)
+    options, extras = for_kernels(values), extras_of(values["return_stats"])
+    touched = tensors | tensors_among(options)
+    route = dispatch.forward_route(
+        "head" if shard is None else "sharded", touched, values["backend"]
+    )
+    if route != dispatch.OPERATOR:
+        options = read_tensors(options, input, route == dispatch.FORMULA and compat.is_tracing())
+    classes, positions = len(matrix), tuple(input.shape[:-1])
+    checks.check_classes("linear_weight", classes if shard is None else shard.total, 0 in positions)
+    check_magnitudes(options, dtype)
+    checks.check_device("target", tensors["target"], input.device)
+    shape = (*positions, classes)
+    target = checks.check_target(tensors["target"], dtype, shape, positions, options.ignore_index)
+    hidden = input.flatten(0, -2) if positions else input.unsqueeze(0)
+    rows = hidden.shape[0]
+    if len(positions) != 1:
+        target = target.reshape((rows, classes) if target.is_floating_point() else rows)
+    weight, sample_weight = tensors.get("weight"), tensors.get("sample_weight")
+    if weight is not None:
+        weight = checks.check_weight(weight, classes, input)
+    row_loss = False
+    if sample_weight is not None:
+        sample_weight = checks.check_sample_weight(sample_weight, positions, input).reshape(rows)
+        row_loss = sample_weight.requires_grad and torch.is_grad_enabled()
+    problem = Problem(hidden, target, weight, options, sample_weight)
     skips = input.is_cpu or (values["skip_ignored"] and not input.is_meta)
     predicts_ignored = values["return_stats"] != COUNTED_STATS
     head = Head(problem, matrix, bias, dtype, values["max_scratch_bytes"], skips, predicts_ignored)
 
-    column = dispatch.HEAD if shard is None else dispatch.SHARDED
-    route = dispatch.forward_route(column, head.tensors(), values["backend"])
+    needed = Extras(extras.stats, extras.entropy, row_loss)
     if route == dispatch.FORMULA:
-        outputs = _by_formula(head, plan)
+        outputs = _by_formula(head, extras)
     elif route == dispatch.OPERATOR:
-        outputs = autograd.by_operator(head, extras, values["backend"])
+        outputs = autograd.by_operator(head, needed, values["backend"])
     else:
         engine = Engine(pick(values["backend"], input.device))
         if shard is not None:
             options, backend, widest = sharded.join(head.whole_problem(), shard, engine.backend)
             head = head._replace(problem=problem._replace(options=options))
             engine = Engine(backend, shard.group, widest)
-        outputs = autograd.by_kernel(head, extras, engine)
-    return shape_outputs(outputs, head.problem, plan, shard)
+        outputs = autograd.by_kernel(head, needed, engine)
+    loss = outputs[0] if options.reduce else outputs[0].reshape(positions)
+    stats = [
+        x.reshape(positions) if on else None
+        for x, on in zip(outputs[1:], (extras.stats, *extras[:2]), strict=True)
+    ]
+    return with_stats((loss, *stats), extras, tensors["target"], options.ignore_index, -1, shard)
 
 
-def _by_formula(head: Head, plan: dispatch.LaunchPlan) -> Outputs:
+def _by_formula(head: Head, extras: Extras) -> Outputs:
     hidden, silent = head.problem.logits, head.silent_rows()
     if silent is None:
         logits = F.linear(hidden, head.matrix, head.bias)
@@ -254,4 +285,4 @@ def _by_formula(head: Head, plan: dispatch.LaunchPlan) -> Outputs:
         broken = (silent & ~hidden.isfinite().all(1)).unsqueeze(1)
         logits = F.linear(hidden.masked_fill(broken, 0.0), head.matrix, head.bias)
         logits = logits.masked_fill(broken, torch.nan)
-    return formula.evaluate(head.problem._replace(logits=logits), plan.extras)
+    return formula.evaluate(head.problem._replace(logits=logits), extras)

@@ -9,7 +9,10 @@ import torch
 from torch import Tensor
 
 from .._backends import pick
-from .._core import compat, ops, schema
+from .._backends.interface import Options, Problem
+from .._core import checks, compat, ops, schema
+from .._core.loss import SoftmaxLoss
+from .._core.options import read_tensors
 from .chunks import Engine, Head, HeadResult, new_head_result, run_head
 
 _FIELDS = [
@@ -21,6 +24,8 @@ _FIELDS = [
     "predict_ignored",
 ]
 HEAD = schema.Schema(
+    SoftmaxLoss.tensors,
+    Options,
     "Tensor linear_weight, Tensor? linear_bias, ScalarType dtype, int? max_scratch_bytes, "
     "bool skip_ignored, bool predict_ignored, Tensor? grad_output, bool stats, bool entropy, "
     "bool row_loss, bool[] wanted, str backend",
@@ -29,11 +34,21 @@ HEAD = schema.Schema(
 
 
 def flatten(head: Head) -> dict[str, Any]:
-    return schema.flatten(head.problem) | dict(zip(_FIELDS, head[1:], strict=True))
+    return HEAD.arguments(
+        checks.name_tensors(*head.problem[:3], head.problem.sample_weight), head.problem.options
+    ) | dict(zip(_FIELDS, head[1:], strict=True))
 
 
-def unflatten(named: Mapping[str, Any]) -> Head:
-    return Head(schema.unflatten(named), *(named[name] for name in _FIELDS))
+def with_options_read(head: Head) -> Head:
+    options = read_tensors(head.problem.options, head.problem.logits)
+    return head._replace(problem=head.problem._replace(options=options))
+
+
+def unflatten(tensors: Any, options: Any, named: Mapping[str, Any]) -> Head:
+    problem = Problem(
+        tensors["input"], tensors["target"], named["weight"], options, named["sample_weight"]
+    )
+    return Head(problem, *(named[name] for name in _FIELDS))
 
 
 def _filled(result: HeadResult) -> tuple[Tensor, ...]:
@@ -43,19 +58,21 @@ def _filled(result: HeadResult) -> tuple[Tensor, ...]:
 @torch.library.custom_op("rjm_fast::linear_loss_v2", mutates_args=(), schema=HEAD.text)
 def head_op(*arguments: Any) -> tuple[Tensor, ...]:
     """Return the fields of a `HeadResult`. With a grad_output, this is a backward pass."""
-    named = HEAD.bind(arguments)
-    head, grad_output = unflatten(named), named["grad_output"]
+    named = HEAD.parse(arguments)[2]
+    head, grad_output = unflatten(*HEAD.parse(arguments)), named["grad_output"]
     if grad_output is not None and named["divisor"] is not None:
-        ops.check_watched(named["divisor"])
-    head = head._replace(problem=schema.read_cpu_options(head.problem))
+        ops.check_tracked(named["divisor"])
+    head = with_options_read(head)
     engine = Engine(pick(named["backend"], head.matrix.device))
     result = run_head(head, engine, ops.extras_of(named), tuple(named["wanted"]), grad_output)
     if grad_output is None and compat.has_saved_tensor_hooks():
-        ops.watch_until_backward(result.divisor, head.tensors())
+        ops.track_until_backward(result.divisor, head.tensors())
     return _filled(result)
 
 
 @head_op.register_fake
 def _(*arguments: Any) -> tuple[Tensor, ...]:
-    named = HEAD.bind(arguments)
-    return _filled(new_head_result(unflatten(named), ops.extras_of(named), named["wanted"]))
+    named = HEAD.parse(arguments)[2]
+    return _filled(
+        new_head_result(unflatten(*HEAD.parse(arguments)), ops.extras_of(named), named["wanted"])
+    )

@@ -13,7 +13,7 @@ from .._backends import counting, row_math
 from .._backends.interface import real_dtype
 from .._core import checks
 from .._core.compat import wait_for_collective
-from .._core.options import check_values, for_kernels
+from .._core.options import check_values, for_kernels, to_real_on_device_of
 from .._stats import RJMFullStats, RJMStats
 from . import sharded
 
@@ -119,16 +119,18 @@ def _run(
     checked, reduction = for_kernels(check_values(options)), options["reduction"]
     checks.check_tensor("target", target)
     shape = (*positions[:class_dim], layout.classes, *positions[class_dim:])
-    checks.check_target_form(target, shape, positions, checked.ignore_index)
+    checks.check_target_shape(target, shape, positions, checked.ignore_index)
     rows_are_sharded = any(dim is not None for dim in layout.row_dims)
     if rows_are_sharded and like.is_cpu and not target.is_floating_point():
         # Otherwise only the ranks with that row would raise, and the rest would wait for them.
         counting.check_target_range(_whole(target).long(), layout.classes, checked.ignore_index)
     local["target"] = layout.local(target, class_dim if target.is_floating_point() else None, True)
     if weight is not None:
+        checks.check_tensor("weight", weight)
         weight = checks.check_weight(weight, layout.classes, like)
         local["weight"] = layout.local(weight, 0, False)
     if "sample_weight" in tensors:
+        checks.check_tensor("sample_weight", tensors["sample_weight"])
         sample_weight = checks.check_sample_weight(tensors["sample_weight"], positions, like)
         local["sample_weight"] = layout.local(sample_weight, None, True)
 
@@ -147,7 +149,7 @@ def _run(
                 index = local["target"].long()
                 counted = counting.shares(index, weight, checked.ignore_index, counted.dtype)
             divisor = layout.total(counted, positions)
-        divisor = loss.new_zeros(()) + checks.to_real_on_device_of(divisor, loss)
+        divisor = loss.new_zeros(()) + to_real_on_device_of(divisor, loss)
         loss = layout.total(loss, positions) * row_math.inverse_of(divisor)
         loss = loss.masked_fill(divisor == 0, torch.nan)
     loss = layout.rows(loss, positions) if reduction == "none" else layout.scalar(loss)

@@ -166,7 +166,17 @@ class ShardedBackend(Backend):
         return self.local.prepare(fresh)
 
     def compile(self, plan: Plan) -> Launcher:
-        return self.local.run  # the backward stage, which needs no other rank
+        return self.run
+
+    def run(self, launch: Launch) -> None:
+        stage, problem, *_ = launch
+        if stage is not Stage.BACKWARD:
+            extras = Extras(entropy=launch.entropy is not None)
+            self.forward(problem, extras, Result(*launch[2:8]))
+        if launch.grad is not None:  # which needs no other rank
+            self.local.backward(
+                problem, launch.state, launch.prediction, launch.grad, launch.grad_output
+            )
 
     def step(
         self,

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.ops import gradient_op, loss_op
+from .._core.autograd import SOFTMAX
 from .._linear.ops import head_op
 
 _PROBLEM = (
@@ -43,7 +43,9 @@ def _define(name: str, arguments: str, results: str, current: Callable[..., Any]
 
 
 def _loss(**named: Any) -> tuple[Tensor, ...]:
-    loss, state, nll, prediction, *_ = loss_op(**named, **_NO_EXTRAS, may_guess=False)
+    loss, state, nll, prediction, *_ = SOFTMAX.operators.forward(
+        **named, **_NO_EXTRAS, may_guess=False
+    )
     return loss, state, nll, prediction.long()
 
 
@@ -62,7 +64,7 @@ _define(
     "gradient",
     f"Tensor logits, {_PROBLEM}, Tensor state, Tensor prediction, Tensor upstream, str backend",
     "Tensor",
-    gradient_op,
+    SOFTMAX.operators.backward,
 )
 _define(
     "linear_loss",

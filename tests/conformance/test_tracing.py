@@ -7,7 +7,9 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import rjm_fast
-from rjm_fast._core import checks, dispatch, ops, schema
+from rjm_fast._core import checks
+from rjm_fast._core.autograd import SOFTMAX
+from rjm_fast._core.options import for_kernels
 
 from ..reference import assert_close, expect
 from ..samples import LAYOUTS, OPTIONS, make_case
@@ -36,13 +38,14 @@ def test_opcheck(backend, name):
     logits, target, options = make_case((3, 5, 2), torch.float32, OPTIONS[name], backend.device)
     weights = options.pop("weight", None), torch.rand(3, 2, device=backend.device)
     tensors = checks.name_tensors(LAYOUTS["classes_last"](logits), target, *weights)
-    named = schema.flatten(dispatch.plan_call(tensors, options)[0]) | {"backend": backend.name}
+    operators, checked = SOFTMAX.operators, for_kernels(options)
+    named = operators.forward_schema.arguments(tensors, checked) | {"backend": backend.name}
     flags = dict.fromkeys(("stats", "entropy", "row_loss", "may_guess"), True)
-    loss, state, _, pivots, *_ = ops.loss_op(**named, **flags)
+    loss, state, _, pivots, *_ = operators.forward(**named, **flags)
     saved = {"state": state, "pivots": pivots, "grad_output": torch.rand_like(loss)}
-    torch.library.opcheck(ops.gradient_op, (), named | saved)
+    torch.library.opcheck(operators.backward, (), named | saved)
     named["input"].requires_grad_()
-    torch.library.opcheck(ops.loss_op, (), named | flags)
+    torch.library.opcheck(operators.forward, (), named | flags)
 
 
 @torch._dynamo.config.patch(error_on_recompile=True)

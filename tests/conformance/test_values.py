@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 from rjm_fast._backends import row_math
 from rjm_fast._backends.interface import Options, Problem, RowSums
-from rjm_fast._core import dispatch
 
 from ..reference import assert_close, expect
 from ..samples import DTYPES, EDGE_SHAPES, LAYOUTS, MAIN_SHAPES, OPTIONS, make_case
@@ -197,7 +196,7 @@ def test_any_combination(kernel, rows, classes, rest, dtype, layout, options, gr
 
 @pytest.mark.parametrize("probabilities", [False, True])
 def test_one_plan_serves_any_address_and_grad_output(kernel, probabilities):
-    """A backend's notes on one call must not carry its alignment or its numbers to the next."""
+    """A launcher must not carry one call's alignment or its numbers to the next."""
     options = {"probabilities": probabilities}
     logits, target, _ = make_case((6, 200), options=options, device=kernel.device)
     for moved, scale in ((None, 0.5), ("logits", 0.5), ("target", 3.0), (None, 3.0), (None, 3.0)):
@@ -208,4 +207,3 @@ def test_one_plan_serves_any_address_and_grad_output(kernel, probabilities):
         expected = expect(logits, target, scale)
         assert_close(loss, expected.loss)
         assert_close(grad, expected.grad)
-    assert len(dispatch.plans) == 1

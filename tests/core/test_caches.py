@@ -8,7 +8,7 @@ import torch
 
 from rjm_fast import linear_rjm_loss, rjm_loss, rjm_loss_and_grad
 from rjm_fast._backends.interface import Stage
-from rjm_fast._core import dispatch, guess
+from rjm_fast._core import guess
 
 from ..reference import assert_close, expect
 from ..samples import DTYPES, LAYOUTS, make_case
@@ -28,7 +28,6 @@ def test_a_warm_cache_refuses_what_a_cold_one_does(valid, equal):
             with pytest.raises(TypeError, match=f"{name} must be"):
                 function(logits, target, **{name: equal})
             function(logits, target, **valid)
-    assert len(dispatch.plans) == 2
 
 
 def test_calls_that_differ_in_one_thing_share_no_plan(backend):
@@ -43,7 +42,7 @@ def test_calls_that_differ_in_one_thing_share_no_plan(backend):
 def test_the_caches_stay_small():
     for classes in range(2, 400):
         rjm_loss(torch.ones(1, classes, requires_grad=True), torch.tensor([0]))
-    assert 0 < len(dispatch.plans) <= 256 and 0 < len(guess.histories) <= 256
+    assert 0 < len(guess.histories) <= 256
 
 
 @pytest.fixture(params=["host", "device"])

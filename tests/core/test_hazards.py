@@ -195,7 +195,7 @@ def test_changes_behind_autograds_back_reach_no_kernel(head):
     with pytest.raises(IndexError, match="out of bounds"):
         loss.backward(retain_graph=True)
     call.tensors["target"].data = torch.zeros(3, dtype=torch.long)
-    with pytest.raises(RuntimeError, match="target must still be"):
+    with pytest.raises(RuntimeError, match="must still be as forward saw it: target"):
         loss.backward()
 
 

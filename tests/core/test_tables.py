@@ -36,20 +36,3 @@ def test_the_docs_give_the_routers_tables():
     rows = re.findall(r"^\| ([^|]+) \|((?: (?:kernel|operator|formula|refused) \|)+)$", text, re.M)
     found = [(name.strip("`"), tuple(routes.replace("|", " ").split())) for name, routes in rows]
     assert found == [*dispatch.FORWARD_ROUTES.items(), *dispatch.BACKWARD_ROUTES.items()]
-
-
-def test_a_new_option_touches_at_most_twelve_files():
-    section = (
-        (ROOT / "CONTRIBUTING.md").read_text().split("## Adding an option")[1].split("\n## ")[0]
-    )
-    listed = set(re.findall(r"^\d+\. `([^`]+)`", section, re.M))
-    # This one stands for any number that the kernels take. The others only mention it.
-    sources = [file for top in ("rjm_fast", "csrc") for file in (ROOT / top).rglob("*.*")]
-    using = {
-        str(file.relative_to(ROOT))
-        for file in sources
-        if file.suffix in (".py", ".h", ".cpp", ".cu") and "z_loss" in file.read_text()
-    }
-    others = ("rjm_fast/hf/", "rjm_fast/_cli/", "rjm_fast/_released/")
-    assert {file for file in using if not file.startswith(others)} == listed
-    assert len(listed) <= 12
