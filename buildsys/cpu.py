@@ -15,15 +15,24 @@ VARIANT_FLAGS = {
     "baseline": [],
 }
 _VARIANTS = {"x86_64": ("avx512", "avx2", "baseline"), "aarch64": ("neon", "baseline")}
+_KERNELS = ("kernel", "losses/distillation", "losses/binary")  # the slowest to compile first
+_DRIVERS = ("driver", "losses/driver")
 
 
 def compile_kernels(plan: Plan, command: Sequence[str], variants: Sequence[str]) -> list[Path]:
-    objects = [
-        plan.compile(CSRC / "cpu/kernel.cpp", f"kernel_{name}", [*command, *VARIANT_FLAGS[name]])
-        for name in variants
-    ]
+    def compile_source(source: str, label: str, flags: Sequence[str]) -> Path:
+        name = f"{source.replace('/', '_')}{label}"
+        return plan.compile(CSRC / f"cpu/{source}.cpp", name, [*command, *flags])
+
     present = [f"-DRJM_WITH_{name.upper()}" for name in variants]
-    return [*objects, plan.compile(CSRC / "cpu/driver.cpp", "driver", [*command, *present])]
+    return [
+        *(
+            compile_source(x, f"_{name}", VARIANT_FLAGS[name])
+            for x in _KERNELS
+            for name in variants
+        ),
+        *(compile_source(source, "", present) for source in _DRIVERS),
+    ]
 
 
 def build(folder: Path, compiler: Sequence[str]) -> Path:

@@ -3,6 +3,7 @@
 
 #include "../common/binding.h"
 #include "driver.h"
+#include "losses/driver.h"
 #include "memory.h"
 
 namespace py = pybind11;
@@ -17,19 +18,28 @@ const std::vector<const rjm::Kernel*>& kernels() {
 // A call on fewer logits than this ends sooner than another Python thread could wake.
 constexpr int64_t kReleaseGilFromLogits = 1 << 14;
 
-std::optional<int64_t> run(const rjm::Call& call, size_t variant, uintptr_t parallel_for) {
+int64_t logit_count(const rjm::BinaryCall& call) { return call.count; }
+
+template <class Call>
+int64_t logit_count(const Call& call) {
+  return call.outer * call.inner * call.classes;
+}
+
+template <class Call>
+std::optional<int64_t> run(const Call& call, size_t variant, uintptr_t parallel_for) {
   const rjm::Kernel& kernel = *kernels().at(variant);
   std::optional<py::gil_scoped_release> unlocked;
-  if (rjm::row_count(call) * call.classes >= kReleaseGilFromLogits) unlocked.emplace();
+  if (logit_count(call) >= kReleaseGilFromLogits) unlocked.emplace();
   return rjm::run_on_cpu(call, kernel, reinterpret_cast<rjm::ParallelFor>(parallel_for));
 }
 
-// launch(record, variant, parallel_for)
+// launch(record, variant, parallel_for), for each kind of record.
 //
 // Returns None, or the first target that is out of range. It is written to Python's own interface,
 // since pybind11's dispatch costs as much as a tiny call.
+template <class Call>
 PyObject* launch(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
-  rjm::Call call;
+  Call call;
   if (count != 3 || !PyBytes_Check(arguments[0]) || PyBytes_GET_SIZE(arguments[0]) != sizeof call) {
     return PyErr_Format(PyExc_TypeError,
                         "launch takes a record of %zu bytes, variant and parallel_for",
@@ -52,10 +62,16 @@ PyObject* launch(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   Py_RETURN_NONE;
 }
 
-PyMethodDef fast_calls[] = {
-    {"launch", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(launch)), METH_FASTCALL,
-     nullptr},
-    {}};
+template <class Call>
+PyMethodDef fast_call(const char* name) {
+  const auto function = reinterpret_cast<void (*)()>(launch<Call>);
+  return {name, reinterpret_cast<PyCFunction>(function), METH_FASTCALL, nullptr};
+}
+
+PyMethodDef fast_calls[] = {fast_call<rjm::Call>("launch"),
+                            fast_call<rjm::BinaryCall>("launch_binary"),
+                            fast_call<rjm::DistillationCall>("launch_distillation"),
+                            {}};
 
 }  // namespace
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from . import cpu_memory, record
+from . import cpu_memory, loss_records, record
 from .counting import target_range_error
 from .interface import Backend, Launch, Launcher, Plan
 from .native import BackendUnavailableError, import_extension
@@ -62,6 +62,9 @@ class CpuBackend(Backend):
         return fresh
 
     def compile(self, plan: Plan) -> Launcher:
+        if other := loss_records.RECORDS.get(type(plan)):
+            run = getattr(self._kernels, other.function)
+            return loss_records.launcher(other, run, self._variant, self._parallel_for)
         return self.launch
 
     def launch(self, launch: Launch) -> None:

@@ -10,12 +10,17 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from . import counting, row_math
+from . import binary_math, counting, distillation_math, row_math
 from .interface import Backend, Launch, Launcher, Options, Plan, Problem, RowSums, Stage, real_dtype
 
 # On a CPU, temporaries that fit the cache; elsewhere, few launches.
 _CPU_CHUNK_ELEMENTS = 1 << 20
 _DEVICE_CHUNK_ELEMENTS = 1 << 25
+
+_OTHER_LOSSES: dict[str, Launcher] = {
+    "binary": binary_math.launch_fallback,
+    "distillation": distillation_math.launch_fallback,
+}
 
 
 class FallbackBackend(Backend):
@@ -26,7 +31,7 @@ class FallbackBackend(Backend):
         return "plain PyTorch, any device"
 
     def compile(self, plan: Plan) -> Launcher:
-        return self.launch
+        return _OTHER_LOSSES.get(plan.loss, self.launch)
 
     def launch(self, launch: Launch) -> None:
         if launch.stage is not Stage.BACKWARD:

@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "../../csrc/cpu/driver.h"
+#include "../../csrc/cpu/losses/driver.h"
 #include "serve.h"
 
 namespace {
@@ -18,12 +19,27 @@ int32_t parallel_for(int64_t begin, int64_t end, int64_t, void (*body)(int64_t, 
   return 0;
 }
 
+template <class Call>
+rjm_test::Integers run(const void* record) {
+  Call call;
+  std::memcpy(&call, record, sizeof call);
+  const std::optional<int64_t> bad_target =
+      rjm::run_on_cpu(call, *rjm::supported_kernels().at(0), parallel_for);
+  return {bad_target.has_value(), bad_target.value_or(0)};
+}
+
 }  // namespace
 
 int main() {
-  const rjm::Kernel& kernel = *rjm::supported_kernels().at(0);
-  rjm_test::serve([&](const rjm::Call& call, const rjm_test::Integers&) {
-    const auto bad_target = rjm::run_on_cpu(call, kernel, parallel_for);
-    return rjm_test::Integers{bad_target.has_value(), bad_target.value_or(0)};
+  rjm_test::serve([](const void* record, size_t bytes) {
+    switch (bytes) {
+      case sizeof(rjm::Call):
+        return run<rjm::Call>(record);
+      case sizeof(rjm::BinaryCall):
+        return run<rjm::BinaryCall>(record);
+      case sizeof(rjm::DistillationCall):
+        return run<rjm::DistillationCall>(record);
+    }
+    std::abort();
   });
 }

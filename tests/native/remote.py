@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 from torch import Tensor
 
-from rjm_fast._backends import record
+from rjm_fast._backends import loss_records, record
 from rjm_fast._backends.counting import target_range_error
 from rjm_fast._backends.interface import Backend, Stage
 
@@ -55,18 +55,25 @@ class RemoteBackend(Backend):
             self.process = None
 
     def compile(self, plan):
-        return self.launch
+        other = loss_records.RECORDS.get(type(plan))
+
+        def launch_other(launch):
+            if not loss_records.is_written(launch):
+                self.exchange(launch, other.format, *other.fields_of(launch))
+
+        return launch_other if other else self.launch
 
     def launch(self, launch):
-        failed, bad_target = self.exchange(launch)[:2]
+        fields = record.tensors_of(launch), record.numbers_of(launch)
+        failed, bad_target = self.exchange(launch, record.RECORD, *fields)
         if failed:
             logits, _, _, options, _ = launch.problem
             classes = options.class_total or logits.shape[1]
             raise target_range_error(bad_target, classes, options.ignore_index)
 
-    def exchange(self, launch, extra=()):
+    def exchange(self, launch, layout, tensors, numbers):
         """Have the child serve a launch; return the integers that its handler gave."""
-        tensors = [x if isinstance(x, Tensor) else None for x in record.tensors_of(launch)]
+        tensors = [x if isinstance(x, Tensor) else None for x in tensors]
         outputs = [launch.grad]
         if launch.stage is not Stage.BACKWARD:
             outputs += [launch.loss, launch.state, launch.nll, launch.prediction, launch.sums]
@@ -76,8 +83,8 @@ class RemoteBackend(Backend):
         slots = [0 if x is None else spans.index(_span(x)) + 1 for x in tensors]
 
         try:
-            self._send(record.RECORD.pack(*slots, *record.numbers_of(launch)))
-            self._send(struct.pack(f"={len(extra) + 2}q", len(extra), *extra, len(spans)))
+            self._send(struct.pack("=3q", layout.size, len(slots), len(spans)))
+            self._send(layout.pack(*slots, *numbers))
             for address, size in spans:
                 self._send(struct.pack("=2q", size, address % 64), ctypes.string_at(address, size))
             self.process.stdin.flush()

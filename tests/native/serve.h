@@ -3,12 +3,11 @@
 
 #include <sanitizer/asan_interface.h>
 
+#include <cstdint>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <vector>
-
-#include "../../csrc/common/call.h"
 
 namespace rjm_test {
 
@@ -28,7 +27,7 @@ inline size_t receive_size() {
   return static_cast<size_t>(value);
 }
 
-// handle(call, extra integers) returns the integers of the reply.
+// handle(record, bytes) returns the integers of the reply.
 template <class Handle>
 [[noreturn]] void serve(Handle handle) {
   struct Span {
@@ -37,12 +36,10 @@ template <class Handle>
     size_t bytes;
   };
   for (;;) {
-    rjm::Call call;
-    receive(&call, sizeof call);
-    Integers extra(receive_size());
-    receive(extra.data(), extra.size() * sizeof(int64_t));
-
+    const size_t record_bytes = receive_size(), addresses = receive_size();
     std::vector<Span> spans(receive_size());
+    std::vector<uintptr_t> record(record_bytes / sizeof(uintptr_t));
+    receive(record.data(), record_bytes);
     for (Span& span : spans) {
       span.bytes = receive_size();
       const size_t misalignment = receive_size();
@@ -52,14 +49,12 @@ template <class Handle>
       receive(span.data, span.bytes);
     }
     // The record came with each address as the number of a span, from 1.
-    uintptr_t addresses[rjm::kCallAddresses];
-    std::memcpy(addresses, &call, sizeof addresses);
-    for (uintptr_t& address : addresses) {
+    for (size_t slot = 0; slot < addresses; ++slot) {
+      uintptr_t& address = record[slot];
       if (address != 0) address = reinterpret_cast<uintptr_t>(spans[address - 1].data);
     }
-    std::memcpy(static_cast<void*>(&call), addresses, sizeof addresses);
 
-    const Integers reply = handle(call, extra);
+    const Integers reply = handle(record.data(), record_bytes);
     const auto count = static_cast<int64_t>(reply.size());
     send(&count, sizeof count);
     send(reply.data(), reply.size() * sizeof(int64_t));

@@ -1,0 +1,102 @@
+"""Packs the binary and distillation losses into the records of ``csrc/cpu/losses/calls.h``."""
+
+from __future__ import annotations
+
+import functools
+import struct
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import binary
+from .distillation import DistillationPlan
+from .interface import Launch
+from .record import _DTYPES as DTYPES
+from .record import _NO_STRIDES as NO_STRIDES
+from .record import _strides as strides_of
+
+_BINARY_DTYPES = {**DTYPES, torch.uint8: 4, torch.bool: 4}  # kByte
+
+# The tensors whose addresses open a record, and the numbers that follow.
+Fields = tuple[tuple[Tensor | None, ...], tuple[Any, ...]]
+
+
+class Record(NamedTuple):
+    function: str  # of the extension module
+    format: struct.Struct
+    fields_of: Callable[[Launch], Fields]
+
+
+def _split_grad_output(launch: Launch) -> tuple[Tensor | None, float]:
+    """Return the tensor of one value a loss, or else the number."""
+    given = launch.grad_output
+    return (given, 0.0) if isinstance(given, Tensor) and given.dim() else (None, float(given))
+
+
+@functools.lru_cache(maxsize=256)
+def _layout_table(layout: binary.Layout) -> Tensor:
+    table: list[int] = []
+    for walk in binary.walks_of(layout):
+        dtype, dimensions = walk or (torch.float32, ())
+        table += _BINARY_DTYPES[dtype], len(dimensions), *sum(dimensions, ())
+    return torch.frombuffer(bytearray(struct.pack(f"={len(table)}q", *table)), dtype=torch.int64)
+
+
+def _binary_fields(launch: Launch) -> Fields:
+    operands, options = binary.operands_of(launch), launch.problem.options
+    table = _layout_table(binary.layout_of(operands))
+    numbers = operands.logits.numel(), options.divisor, _split_grad_output(launch)[1]
+    return (*operands, launch.loss if options.reduce else None, table), numbers
+
+
+def _distillation_fields(launch: Launch) -> Fields:
+    logits, teacher_logits, options, mask, sample_weight = launch.problem
+    (grad_outputs, grad_output), grad, shape = _split_grad_output(launch), launch.grad, logits.shape
+    losses = (None, launch.loss) if options.reduce else (launch.loss, None)
+    inputs = logits, teacher_logits, mask, sample_weight, grad_outputs
+    return (*inputs, *losses, launch.row_loss, launch.entropy, grad), (
+        DTYPES[logits.dtype],
+        DTYPES[teacher_logits.dtype],
+        shape[0],
+        shape[1],
+        shape[2] if len(shape) == 3 else 1,
+        *strides_of(logits),
+        *strides_of(teacher_logits),
+        *(NO_STRIDES if grad is None else strides_of(grad)),
+        float(options.q),
+        options.jsd_beta,
+        options.temperature,
+        float(options.divisor),
+        grad_output,
+        options.logit_scale,
+        options.softcap,
+        options.teacher_logit_scale,
+        options.teacher_softcap,
+    )
+
+
+RECORDS = {
+    binary.BinaryPlan: Record("launch_binary", struct.Struct("=9Qq2d"), _binary_fields),
+    DistillationPlan: Record(
+        "launch_distillation", struct.Struct("=10Q14q9d"), _distillation_fields
+    ),
+}
+
+
+def is_written(launch: Launch) -> bool:
+    """Whether the guess was right, so that the gradient is there already."""
+    return bool(launch.guess) and launch.guess == float(launch.grad_output)
+
+
+def launcher(record: Record, run: Callable[..., None], *arguments: int) -> Callable[[Launch], None]:
+    """Return what calls ``run(packed record, *arguments)`` for a launch."""
+    pack, fields_of = record.format.pack, record.fields_of
+
+    def launch_record(launch: Launch) -> None:
+        if not is_written(launch):
+            tensors, numbers = fields_of(launch)
+            run(pack(*[0 if x is None else x.data_ptr() for x in tensors], *numbers), *arguments)
+
+    return launch_record
