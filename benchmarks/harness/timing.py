@@ -11,6 +11,8 @@ from pathlib import Path
 
 import torch
 
+from rjm_fast._backends import cpu_memory
+
 # Prepares one call, untimed, and returns it. A model's logits are new at each step, and
 # `inplace_backward` overwrites only logits that were the last thing computed.
 Trial = Callable[[], Callable[[], object]]
@@ -33,14 +35,14 @@ def time_call(trial: Trial, device: torch.device) -> float:
     return clock(device) - start
 
 
-def _bytes_in(file: str, field: str) -> int:
-    (kibibytes,) = re.findall(rf"^{field}:\s*(\d+)", (_PROCESS / file).read_text(), re.MULTILINE)
+def _status_bytes(field: str) -> int:
+    (kibibytes,) = re.findall(rf"{field}:\s*(\d+)", (_PROCESS / "status").read_text())
     return int(kibibytes) * 1024
 
 
 def _resident_bytes() -> int:
     ctypes.CDLL(None).malloc_trim(0)
-    return _bytes_in("smaps_rollup", "Rss")
+    return _status_bytes("VmRSS")
 
 
 def weigh(trial: Trial, device: torch.device) -> dict[str, float]:
@@ -48,16 +50,17 @@ def weigh(trial: Trial, device: torch.device) -> dict[str, float]:
 
     `peak_bytes` is the most at any moment, `held_bytes` what stays while its result is alive, and
     `result_bytes` the size of the tensors that it returns. On a CPU this is resident memory, so it
-    includes what kernels allocate outside torch. A buffer kept from an earlier call with
-    MADV_FREE counts as this call's.
+    includes what kernels allocate outside torch. Buffers that rjm_fast keeps for reuse are freed
+    first, so that they count as this call's.
     """
     call, on_gpu = trial(), device.type == "cuda"
-    on_linux = device.type == "cpu" and HAS_GLIBC and (_PROCESS / "smaps_rollup").exists()
+    on_linux = device.type == "cpu" and HAS_GLIBC and (_PROCESS / "clear_refs").exists()
     if on_gpu:
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
     elif on_linux:
-        before = _resident_bytes() - _bytes_in("smaps_rollup", "LazyFree")
+        cpu_memory.release()
+        before = _resident_bytes()
         (_PROCESS / "clear_refs").write_text("5")  # resets the high-water mark
     start = clock(device)
     result = call()
@@ -65,7 +68,7 @@ def weigh(trial: Trial, device: torch.device) -> dict[str, float]:
     if on_gpu:
         peak, held = torch.cuda.max_memory_allocated(device), torch.cuda.memory_allocated(device)
     elif on_linux:
-        peak, held = _bytes_in("status", "VmHWM"), _resident_bytes()
+        peak, held = _status_bytes("VmHWM"), _resident_bytes()
     else:
         return {"seconds": seconds}
     tensors = result if isinstance(result, tuple) else (result,)

@@ -76,7 +76,8 @@ def _steps(make: Maker, device: torch.device, schedule: Schedule) -> Iterator[Fi
         if len(samples) < schedule.rounds and spent < schedule.budget:
             start = clock(device)
             samples.append(_take_turn(trial, device, 0 if slow else schedule.span, schedule.warm))
-            figures["seconds"] = statistics.median(samples)
+            # The low one, since the weighed call had to fault all its pages in.
+            figures["seconds"] = statistics.median_low(samples)
             spent += clock(device) - start
 
 

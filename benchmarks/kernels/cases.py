@@ -94,6 +94,7 @@ CPU = {
     ],
     "warm": [
         _warm(_WIDE, (*_TORCH, FORMULA, COMPILED_FORMULA, *_OPTIONS)),
+        Case(LOSS, _WIDE, _TORCH, dtype=_BF16, schedule=_WARM),
         _warm(_WIDE, _EAGER, SMOOTHING),
         _warm((1024, 21841), _EAGER, PROBABILITIES),
         _warm((256, 1000), _EAGER),
@@ -138,7 +139,6 @@ CPU = {
             _VOCABULARY,
             (PRODUCTS, *_each((OURS, EAGER), KL, JM, JSD)),
             features=_MODELS,
-            schedule=Schedule(budget=4),
         ),
         Case(
             DISTILLATION_HEAD,

@@ -1,7 +1,6 @@
 """The turns, the scale and the pages. No test here judges a time."""
 
 import functools
-import mmap
 import os
 from pathlib import Path
 
@@ -46,18 +45,6 @@ def test_the_scale_tells_the_peak_from_what_is_held():
     found = timing.weigh(lambda: lambda: torch.ones(12 * MIB)[: 4 * MIB].clone(), CPU)
     sizes = [found[name] / MIB for name in ("peak_bytes", "held_bytes", "result_bytes")]
     assert sizes == pytest.approx([64, 16, 16], abs=4)
-
-
-@needs_linux
-def test_a_buffer_kept_from_an_earlier_call_is_counted():
-    with mmap.mmap(-1, 32 * MIB, mmap.MAP_PRIVATE) as kept:
-
-        def call():
-            torch.frombuffer(kept, dtype=torch.uint8).fill_(1)
-            kept.madvise(mmap.MADV_FREE)
-
-        call()
-        assert timing.weigh(lambda: call, CPU)["peak_bytes"] / MIB == pytest.approx(32, abs=4)
 
 
 @needs_linux
