@@ -30,15 +30,15 @@ Candidates = dict[str, Callable[[], Backend]]
 
 
 def candidates(backend: str) -> Candidates:
-    make: Callable[..., Backend] = {"cuda": cuda.CudaBackend, "triton": triton.TritonBackend}.get(
-        backend, cpu.CpuBackend
-    )
-    settings = {
-        "cuda": lambda: cuda.CANDIDATES,
-        "triton": lambda: {"default": triton.tuning.DEFAULT, **triton.tuning.CANDIDATES},
-        "cpu": lambda: {name: name for name in cpu.CpuBackend().instruction_sets},
-    }[backend]()
-    return {f"{backend} {name}": functools.partial(make, x) for name, x in settings.items()}
+    if backend == "cpu":
+        sets = cpu.CpuBackend().instruction_sets
+        return {f"cpu {name}": functools.partial(cpu.CpuBackend, name) for name in sets}
+    if backend == "cuda":
+        return {
+            f"cuda {n}": functools.partial(cuda.CudaBackend, x) for n, x in cuda.CANDIDATES.items()
+        }
+    settings = {"default": triton.tuning.DEFAULT, **triton.tuning.CANDIDATES}
+    return {f"triton {n}": functools.partial(triton.TritonBackend, x) for n, x in settings.items()}
 
 
 def _check(grad: Tensor, logits: Tensor, target: Tensor) -> None:

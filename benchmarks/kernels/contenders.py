@@ -36,8 +36,9 @@ def _torch_cross_entropy(
 ) -> Tensor:
     logits = logits if softcap is None else softcap * (logits / softcap).tanh()
     if sample_weight is not None:
-        losses = F.cross_entropy(logits, target, **keywords | {"reduction": "none"}) * sample_weight
-        return losses if "reduction" in keywords else losses.mean()
+        unreduced = keywords.pop("reduction", None)
+        losses = F.cross_entropy(logits, target, reduction="none", **keywords) * sample_weight
+        return losses if unreduced else losses.mean()
     if normalizer is not None:
         return F.cross_entropy(logits, target, reduction="sum", **keywords) / normalizer
     return F.cross_entropy(logits, target, **keywords)
@@ -114,7 +115,7 @@ def _trl(job: str) -> Loss:
         )
 
     if job == c.LOG_PROB:
-        return lambda *tensors: _policy(*head(*tensors, "entropy")[:2])  # type: ignore[call-arg]
+        return lambda *tensors: _policy(*head(*tensors, "entropy")[:2])
     return lambda *tensors: -head(*tensors)[0].mean()
 
 
