@@ -12,6 +12,7 @@ from ._backends import available_backends
 from ._binary import BinaryRJMLoss, binary_rjm_loss_with_logits
 from ._coherence import CoherencePenalty, coherence_penalty
 from ._custom import CustomLoss, custom_loss
+from ._distillation import distillation_loss
 from ._functional import cross_entropy, rjm_loss, rjm_loss_and_grad
 from ._linear.functional import linear_cross_entropy, linear_rjm_loss
 from ._modules import LinearRJMLoss, RJMLoss
@@ -32,6 +33,7 @@ __all__ = [
     "coherence_penalty",
     "cross_entropy",
     "custom_loss",
+    "distillation_loss",
     "linear_cross_entropy",
     "linear_rjm_loss",
     "rjm_loss",

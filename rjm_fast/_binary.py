@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from ._backends.interface import real_dtype
+from ._backends import binary_math, check_name
+from ._backends.binary import WEIGHT_DTYPES, BinaryOptions, BinaryProblem
+from ._backends.interface import NO_EXTRAS, Extras, Outputs, Result, real_dtype
 from ._core import checks, compat
-from ._core.options import check_value
+from ._core.autograd import FusedLoss
+from ._core.loss import Loss, Shape, Tensors
+from ._core.options import check_reduction
 
 
-def _check_factor(name: str, factor: Tensor, input: Tensor) -> None:
-    checks.check_tensor(name, factor)
-    if factor.dim() > 0 or not factor.is_cpu:  # as in torch, a CPU scalar goes with any device
-        checks.check_tensor(name, factor, input.device)
+def _check_factor(name: str, factor: Tensor | None, input: Tensor) -> Tensor | None:
+    """Return a weight in a dtype that the kernels read, and no larger than it came."""
+    if factor is None:
+        return None
     if factor.is_complex():
         raise TypeError(f"{name} must be real, got {factor.dtype}")
     sizes = zip(factor.shape[::-1], input.shape[::-1], strict=False)
@@ -22,30 +28,49 @@ def _check_factor(name: str, factor: Tensor, input: Tensor) -> None:
             f"{name} must broadcast to input's shape, {tuple(input.shape)}, with their last "
             f"dimensions aligned, got {tuple(factor.shape)}"
         )
+    if factor.dim() == 0 and factor.is_cpu:  # as in torch, a CPU scalar goes with any device
+        factor = factor.to(input.device, non_blocking=input.is_cuda)
+    checks.check_device(name, factor, input.device)
+    if factor.dtype in WEIGHT_DTYPES:
+        return factor
+    without_repeats = factor[tuple(slice(None if step else 1) for step in factor.stride())]
+    return without_repeats.to(real_dtype(input.dtype))
 
 
-def _check_pair(input: Tensor, target: Tensor) -> None:
-    checks.check_tensor("input", input)
-    checks.check_tensor("target", target, input.device)
-    checks.check_float("input", input)
-    checks.check_float("target", target)
-    if target.shape != input.shape:
-        raise ValueError(
-            f"target must have input's shape, {tuple(input.shape)}, got {tuple(target.shape)}"
-        )
+class _BinaryLoss(Loss):
+    tensors = "Tensor input, Tensor target, Tensor? weight, Tensor? pos_weight"
+    options_type = BinaryOptions
+
+    def check(self, tensors: Tensors, options: Any) -> tuple[BinaryProblem, Shape]:
+        input, target = tensors["input"], tensors["target"]
+        checks.check_device("target", target, input.device)
+        checks.check_float("input", input)
+        checks.check_float("target", target)
+        if target.shape != input.shape:
+            raise ValueError(
+                f"target must have input's shape, {tuple(input.shape)}, got {tuple(target.shape)}"
+            )
+        weight = _check_factor("weight", tensors.get("weight"), input)
+        pos_weight = _check_factor("pos_weight", tensors.get("pos_weight"), input)
+        options = BinaryOptions(options.reduce, input.numel() if options.divisor is None else 1)
+        return BinaryProblem(input, target, options, weight, pos_weight), input.shape
+
+    def formula(self, problem: BinaryProblem, extras: Extras) -> Outputs:
+        return binary_math.evaluate(problem), None, None, None
+
+    def new_result(
+        self, problem: BinaryProblem, extras: Extras, positions: Shape, with_state: bool
+    ) -> Result:
+        result = super().new_result(problem, extras, (), with_state)
+        if problem.options.reduce:
+            return result
+        return result._replace(loss=torch.empty_like(problem.logits, dtype=result.loss.dtype))
+
+    def lay_out(self, grad_output: Tensor) -> Tensor:
+        return grad_output
 
 
-def _element_losses(logits: Tensor, positive_share: Tensor, negative_share: Tensor) -> Tensor:
-    # Split by the likelier label, each term has one form that keeps its digits in every derivative.
-    # `where` stands for -abs, whose slope autograd takes as 0 at a logit of 0.
-    leans_positive = logits >= 0
-    root_odds = (0.5 * torch.where(leans_positive, -logits, logits)).exp()
-    odds = root_odds * root_odds  # against the likelier label, whose sqrt(p) is 1 / norm
-    norm = (1 + odds).sqrt()
-    likely, unlikely = odds / (norm * (1 + norm)), 1 - root_odds / norm
-    likely_share = torch.where(leans_positive, positive_share, negative_share)
-    unlikely_share = torch.where(leans_positive, negative_share, positive_share)
-    return likely_share * likely + unlikely_share * unlikely
+_BINARY = FusedLoss(_BinaryLoss(), "binary_loss", "binary_gradient")
 
 
 def binary_rjm_loss_with_logits(
@@ -56,6 +81,8 @@ def binary_rjm_loss_with_logits(
     reduce: bool | None = None,
     reduction: str = "mean",
     pos_weight: Tensor | None = None,
+    *,
+    backend: str = "auto",
 ) -> Tensor:
     """Compute the multi-label RJM loss: a drop-in for ``F.binary_cross_entropy_with_logits``.
 
@@ -75,9 +102,15 @@ def binary_rjm_loss_with_logits(
             whatever the weights.
         pos_weight: A factor on the positive term. It broadcasts to the shape of ``input``, so one
             value a class is ``(C)`` for ``(N, C)`` and ``(C, 1, 1)`` for ``(N, C, H, W)``.
+        backend: ``"auto"``, ``"cpu"``, ``"triton"`` or ``"torch"``.
 
     Returns:
         The loss. It is float32, or float64 for float64 logits.
+
+    Raises:
+        TypeError: An argument is no tensor, or has the wrong dtype.
+        ValueError: A shape, a device or an option is wrong.
+        RuntimeError: The backend that is named cannot run the call. ``"cuda"`` never can.
 
     Example:
         >>> logits, target = torch.tensor([0.0, torch.inf, -torch.inf]), torch.ones(3)
@@ -86,31 +119,31 @@ def binary_rjm_loss_with_logits(
     """
     if size_average is not None or reduce is not None:
         reduction = compat.legacy_reduction(size_average, reduce)
-    check_value("reduction", reduction)
-    _check_pair(input, target)
-    for name, factor in (("weight", weight), ("pos_weight", pos_weight)):
-        if factor is not None:
-            _check_factor(name, factor, input)
-
-    real = real_dtype(input.dtype)
-    # 1 - target comes before any narrowing, which would round a float64 target near 1 to 1.
-    target = target.to(torch.promote_types(target.dtype, real))
-    positive_share, negative_share = target.to(real), (1 - target).to(real)
-    if pos_weight is not None:
-        positive_share = positive_share * pos_weight.to(real)
-    losses = _element_losses(input.to(real), positive_share, negative_share)
+    options = BinaryOptions(*check_reduction(reduction, None))
+    tensors = {"input": input, "target": target}
     if weight is not None:
-        losses = losses * weight.to(real)
-    if reduction == "none":
-        return losses
-    return losses.mean() if reduction == "mean" else losses.sum()
+        tensors["weight"] = weight
+    if pos_weight is not None:
+        tensors["pos_weight"] = pos_weight
+    return _BINARY.apply(tensors, options, NO_EXTRAS, backend)[0]
 
 
 class BinaryRJMLoss(compat.Loss):
     """The multi-label Reduced Jeffries-Matusita loss, for ``nn.BCEWithLogitsLoss``.
 
-    The arguments are those of :func:`binary_rjm_loss_with_logits`. ``weight`` and ``pos_weight``
-    are buffers, and the whole ``state_dict``.
+    It calls :func:`binary_rjm_loss_with_logits`, which has the formula. ``weight`` and
+    ``pos_weight`` are buffers, and the whole ``state_dict``.
+
+    Args:
+        weight: A factor on each loss. It broadcasts to the shape of the input.
+        size_average: Deprecated, as in torch; see ``reduction``.
+        reduce: Deprecated, as in torch; see ``reduction``.
+        reduction: ``"mean"``, ``"sum"`` or ``"none"``.
+        pos_weight: A factor on the positive term. It broadcasts to the shape of the input.
+        backend: ``"auto"``, ``"cpu"``, ``"triton"`` or ``"torch"``.
+
+    Raises:
+        ValueError: ``reduction`` or ``backend`` is none of these.
 
     Shape:
         - Input: any shape.
@@ -125,6 +158,7 @@ class BinaryRJMLoss(compat.Loss):
 
     weight: Tensor | None
     pos_weight: Tensor | None
+    backend: str = "auto"  # for modules that were pickled without one
 
     def __init__(
         self,
@@ -133,14 +167,23 @@ class BinaryRJMLoss(compat.Loss):
         reduce: bool | None = None,
         reduction: str = "mean",
         pos_weight: Tensor | None = None,
+        *,
+        backend: str = "auto",
     ) -> None:
         super().__init__(size_average, reduce, reduction)
-        check_value("reduction", self.reduction)
+        check_reduction(self.reduction, None)
+        check_name(backend)
+        self.backend = backend
         self.register_buffer("weight", weight)
         self.register_buffer("pos_weight", pos_weight)
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        """Return the loss."""
+        """Return the loss of the logits ``input`` for the probabilities ``target``."""
         return binary_rjm_loss_with_logits(
-            input, target, self.weight, reduction=self.reduction, pos_weight=self.pos_weight
+            input,
+            target,
+            self.weight,
+            reduction=self.reduction,
+            pos_weight=self.pos_weight,
+            backend=self.backend,
         )

@@ -208,5 +208,6 @@ def launch_fallback(launch: Launch) -> None:
     if launch.row_loss is not None:
         launch.row_loss.view(by_row).copy_(torch.where(counted, losses, 0.0))
     if launch.loss is not None:
-        losses = torch.where(weighs, losses * weights, 0.0).squeeze(1)
-        launch.loss.copy_(divide(losses.sum(), options.divisor) if options.reduce else losses)
+        losses = torch.where(weighs, losses * weights, 0.0)
+        losses = divide(losses.sum(), options.divisor) if options.reduce else losses
+        launch.loss.copy_(losses.view(launch.loss.shape))

@@ -97,6 +97,18 @@ def non_negative(name: str, value: Any) -> Any:
     return _non_negative(name, check_number(name, value))
 
 
+def _mixture_weight(name: str, value: Any) -> Any:
+    if isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a number, got {describe(value)}")
+    value = check_number(name, value)
+    if not 0 < value < 1:
+        raise ValueError(
+            f"{name} must be above 0 and below 1, got {value}; for the two KL divergences, leave "
+            "it out and pass q=0 or q=1"
+        )
+    return value
+
+
 def _index(name: str, value: Any) -> Any:
     if type(value) is not int:
         tensor = _as_scalar_tensor(name, value)
@@ -166,6 +178,10 @@ TABLE = {
     "logit_scale": Option(1.0, positive, kernel_type="float"),
     "softcap": Option(None, positive, kernel_type="float"),
     "z_loss": Option(0.0, _non_negative, kernel_type="float"),
+    "jsd_beta": Option(None, _mixture_weight, "distillation", kernel_type="float"),
+    "temperature": Option(1.0, positive, "distillation", kernel_type="float"),
+    "teacher_logit_scale": Option(1.0, positive, "distillation", kernel_type="float"),
+    "teacher_softcap": Option(None, positive, "distillation", kernel_type="float"),
     "sample_weight": Option(None, _with_the_inputs, "logits head"),
     "normalizer": Option(None, _non_negative, "logits head", may_be_tensor=True),
     "return_stats": Option(False, _stats, "logits head"),

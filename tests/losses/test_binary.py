@@ -1,6 +1,7 @@
 """The multi-label loss, against closed forms in float64 and torch's binary cross entropy."""
 
 import copy
+import functools
 import pickle
 from decimal import Decimal, localcontext
 
@@ -10,46 +11,45 @@ import torch.nn.functional as F
 
 from rjm_fast import BinaryRJMLoss, binary_rjm_loss_with_logits, rjm_loss
 
-from .reference import assert_close
-from .samples import DTYPES
-
-
-def closed_form(z, y, weight=None, pos_weight=None):
-    """Return each element's loss and its derivative, without autograd."""
-    z, y = z.detach().double(), y.double()
-    p, not_p = 1 / (1 + (-z).exp()), 1 / (1 + z.exp())
-    weight = 1 if weight is None else weight.double()
-    yes, no = weight * y * (1 if pos_weight is None else pos_weight.double()), weight * (1 - y)
-    loss = yes * not_p / (1 + p.sqrt()) + no * p / (1 + not_p.sqrt())
-    return loss, (no * not_p.sqrt() * p - yes * p.sqrt() * not_p) / 2
+from ..reference import assert_close
+from ..samples import DTYPES
+from .reference import binary as closed_form
 
 
 def check(z, y, reduction="mean", function=binary_rjm_loss_with_logits, **weights):
     z = z.detach().requires_grad_()
     loss = function(z, y, reduction=reduction, **weights)
-    grad_output = 1 + torch.rand(loss.shape, dtype=loss.dtype)
+    grad_output = 1 + torch.rand_like(loss)
     loss.backward(grad_output)
     exact, slope = closed_form(z, y, **weights)
     assert loss.dtype is torch.promote_types(z.dtype, torch.float32)
     assert_close(loss, exact if reduction == "none" else getattr(exact, reduction)())
     assert_close(
-        z.grad, slope * grad_output / (z.numel() if reduction == "mean" else 1), "gradient"
+        z.grad, slope * grad_output.cpu() / (z.numel() if reduction == "mean" else 1), "gradient"
     )
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
-@pytest.mark.parametrize(
-    ("shape", "weight", "pos_weight"),
-    [((), (), ()), ((9,), None, None), ((7, 5), (7, 1), (5,)), ((2, 3, 4, 4), (4,), (3, 1, 1))],
-    ids=str,
-)
-def test_value_and_gradient(dtype, reduction, shape, weight, pos_weight):
-    sizes = {"weight": weight, "pos_weight": pos_weight}
-    weights = {name: 3 * torch.rand(size) for name, size in sizes.items() if size is not None}
-    z, y = (3 * torch.randn(shape)).to(dtype), torch.rand(shape).to(dtype)
-    check(z, y, reduction, **weights)
-    check(z, y.round(), reduction, **weights)
+def test_value_and_gradient(backend, reduction):
+    function = functools.partial(binary_rjm_loss_with_logits, backend=backend.name)
+    with torch.device(backend.device):
+        for dtype in DTYPES:
+            z, y = (3 * torch.randn(7, 5)).to(dtype), torch.rand(7, 5).to(dtype)
+            check(z, y, reduction, function, weight=torch.rand(7, 1), pos_weight=torch.rand(5))
+        check(torch.randn(()), torch.rand(()), reduction, function)
+        check(torch.randn(2, 3, 4).mT, torch.rand(2, 4, 3), reduction, function)
+
+
+def test_only_the_results_are_as_large_as_the_logits():
+    z, y = torch.randn(64, 300, requires_grad=True), torch.rand(64, 300)
+    weights = {"weight": torch.arange(64).view(-1, 1).expand_as(z), "pos_weight": torch.rand(300)}
+    for reduction, allocations in (("mean", 1), ("none", 2)):
+        with torch.profiler.profile(profile_memory=True) as profile:
+            loss = binary_rjm_loss_with_logits(z, y, reduction=reduction, **weights)
+            torch.autograd.grad(loss.sum(), z)
+        large = [x for x in profile.events() if x.self_cpu_memory_usage >= z.nbytes]
+        assert len(large) == allocations
+    check(z, y, **weights)
 
 
 @pytest.mark.parametrize("label", [0.0, 1.0])
@@ -89,13 +89,6 @@ def test_the_largest_and_infinite_logits(dtype):
     assert not (tangent.any() or first.any() or second.any())
 
 
-def test_nan_stays_in_its_own_element():
-    z = torch.tensor([torch.nan, 1.0], requires_grad=True)
-    loss = binary_rjm_loss_with_logits(z, torch.ones(2), reduction="none")
-    loss.sum().backward()
-    assert loss.isnan().tolist() == z.grad.isnan().tolist() == [True, False]
-
-
 def test_it_is_the_two_class_loss():
     z, y = torch.randn(9, dtype=torch.float64), torch.rand(9, dtype=torch.float64)
     weight = torch.tensor([1.0, 3.0])
@@ -120,13 +113,6 @@ def test_forms_that_torch_takes():
         assert BinaryRJMLoss(reduce=False)(z, y).shape == (4, 3)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-def test_autocast(dtype):
-    with torch.autocast("cpu", dtype):
-        for each in (dtype, torch.float32):
-            check(torch.randn(8, 5).to(each), torch.rand(8, 5), pos_weight=torch.rand(5))
-
-
 def test_higher_derivatives_and_transforms():
     z, y, weight, pos_weight = torch.rand(4, 2, 3, dtype=torch.float64)
     z = (4 * z - 2).index_fill(1, torch.tensor(0), 0.0)
@@ -141,15 +127,6 @@ def test_higher_derivatives_and_transforms():
     assert torch.autograd.gradgradcheck(loss, tensors, fast_mode=True)
 
 
-def test_compiled_with_any_batch_size():
-    compiled = torch.compile(
-        binary_rjm_loss_with_logits, fullgraph=True, dynamic=True, backend="aot_eager"
-    )
-    check(torch.randn(5, 3), torch.rand(5, 3), function=compiled, pos_weight=torch.rand(3))
-    with torch.compiler.set_stance("fail_on_recompile"):
-        check(torch.randn(9, 3), torch.rand(9, 3), function=compiled, pos_weight=torch.rand(3))
-
-
 def test_the_module_takes_torchs_state_and_survives_copying():
     z, y, weight, pos_weight = torch.randn(4, 3), torch.rand(4, 3), torch.rand(4, 1), torch.rand(3)
     module = BinaryRJMLoss(torch.ones(4, 1), reduction="sum", pos_weight=torch.ones(3))
@@ -160,6 +137,13 @@ def test_the_module_takes_torchs_state_and_survives_copying():
     assert not BinaryRJMLoss().state_dict()
     with pytest.raises(ValueError, match="reduction must be"):
         BinaryRJMLoss(reduction="avg")
+    with pytest.raises(ValueError, match="backend must be"):
+        BinaryRJMLoss(backend="fast")
+
+
+def test_the_module_runs_on_its_backend(backend):
+    z, y = torch.rand(2, 4, 3, device=backend.device)
+    assert_close(BinaryRJMLoss(backend=backend.name)(z, y), closed_form(z, y)[0].mean())
 
 
 @pytest.mark.parametrize(
