@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import itertools
 import math
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from tqdm import tqdm
 
-from rjm_fast._cli.arguments import positive_integer, usable_device
-
+from ..harness import results
+from ..harness.arguments import InputError, positive_integer, refusing_bad_input, usable_device
+from ..harness.cache import Recorder, default_cache
 from . import losses, tables
-from .files import InputError, check_writable, default_cache, is_stream
-from .results import Recorder
+
+Job = dict[str, Any]  # the settings of one run
 
 
 def _seeds(text: str) -> list[int]:
@@ -50,50 +53,73 @@ def add_rate(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rate", nargs="+", type=positive_number, help=meaning)
 
 
-def parser(
-    name: str, description: str | None, data: str, seeds: str, q: str = str(losses.PLAIN_Q)
-) -> argparse.ArgumentParser:
+def base_parser(name: str, description: str | None, data: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(f"python -m benchmarks.training.{name}", None, description)
-    add = parser.add_argument
-    add(
-        "--data",
-        type=lambda text: Path(text).expanduser(),
-        default=os.environ.get("RJM_DATA_DIR") or None,
-        help=f"{data} (default: RJM_DATA_DIR)",
-    )
+    add, folder = parser.add_argument, os.environ.get("RJM_DATA_DIR") or None
+    if data:
+        meaning = f"{data} (default: RJM_DATA_DIR)"
+        add("--data", type=lambda text: Path(text).expanduser(), default=folder, help=meaning)
     add("--device", type=usable_device, default="cpu")
-    add("--seeds", type=_seeds, nargs="+", help=f"the seeds, as 1 2, 1,2 or 0-19 (default {seeds})")
-    add(
-        "--q",
-        nargs="+",
-        type=losses.parse,
-        default=[losses.parse(word) for word in q.split()],
-        help=f"the powers to try; 0:0.2 rises from 0 to 0.2 over the training (default: {q})",
-    )
-    add("--epochs", type=positive_integer, help="in place of the protocol's")
     add("--json", type=Path, help="where to write the results, after each run")
+    add("--cache", type=Path, default=default_cache(), help="default: ~/.cache/rjm_fast")
+    return parser
+
+
+def parser(
+    name: str, description: str | None, data: str | None, seeds: str, q: str = str(losses.PLAIN_Q)
+) -> argparse.ArgumentParser:
+    """For an experiment that compares losses."""
+    parser = base_parser(name, description, data)
+    add, powers = parser.add_argument, [losses.parse(word) for word in q.split()]
+    add("--seeds", type=_seeds, nargs="+", help=f"the seeds, as 1 2, 1,2 or 0-19 (default {seeds})")
+    meaning = f"the powers to try; 0:0.2 rises from 0 to 0.2 over the training (default: {q})"
+    add("--q", nargs="+", type=losses.parse, default=powers, help=meaning)
+    add("--epochs", type=positive_integer, help="in place of the protocol's")
     add("--quick", action="store_true", help="a small form, only to see that it works")
     add("--fresh", action="store_true", help="train again what an earlier command finished")
-    add("--cache", type=Path, default=default_cache(), help="default: ~/.cache/rjm_fast")
     parser.set_defaults(default_seeds=_seeds(seeds))
     return parser
 
 
-def progress(jobs: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    """Go through the distinct jobs, and show which one is running."""
-    distinct = {tuple(job.items()): job for job in jobs}
-    bar = tqdm(distinct.values(), unit="run", mininterval=0, miniters=1)
+def record(
+    name: str,
+    protocol: dict[str, Any],
+    options: argparse.Namespace,
+    libraries: Iterable[str] = (),
+    **fields: Any,
+) -> Recorder:
+    empty = results.new(name, protocol, options.device, libraries, **fields)
+    return Recorder(empty, options.json, options.cache, options.fresh)
+
+
+def jobs(
+    options: argparse.Namespace,
+    *settings: Iterable[Job],
+    compared: Iterable[losses.Loss] = (),
+    **values: Iterable[Any],
+) -> Iterator[Job]:
+    """Go through each combination once, by default with cross entropy and each ``--q``.
+
+    Seeds change slowest, so that an interrupted grid is whole for its first seeds.
+    """
+    seeds = options.seeds or [options.default_seeds[: 2 if options.quick else None]]
+    values = {"seed": itertools.chain(*seeds), **values}
+    axes = [[{name: value} for value in values[name]] for name in values]
+    grid = itertools.product(*axes, *settings, compared or [{"loss": "ce"}, *options.q])
+    distinct = {tuple(item for part in parts for item in part.items()): None for parts in grid}
+    bar = tqdm(map(dict, distinct), total=len(distinct), unit="run", mininterval=0, miniters=1)
     for job in bar:
         bar.set_postfix(job)
         yield job
 
 
-def _check_paths(options: argparse.Namespace) -> None:
-    check_writable(options.cache, "--cache")
-    if options.json and not is_stream(options.json):
-        if options.json.is_dir():
-            raise InputError(f"--json {options.json}: it is a folder")
-        check_writable(options.json.resolve().parent, "--json")
+def _check_writable(folder: Path, option: str) -> None:
+    """Fail now, not after the first run."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(f"{option}: cannot write in {folder}: {error.strerror}") from error
 
 
 def run(
@@ -102,13 +128,14 @@ def run(
     arguments: Sequence[str] | None,
 ) -> None:
     options = parser.parse_args(arguments)
-    usual = options.default_seeds[: 2 if options.quick else None]
-    options.seeds = [seed for seeds in options.seeds or [usual] for seed in seeds]
     try:
-        _check_paths(options)
-        recorder = experiment(options)
-    except (InputError, OSError) as error:
-        parser.exit(2, f"error: {error}\n")
+        with refusing_bad_input(parser):
+            _check_writable(options.cache, "--cache")
+            if options.json and not results.is_stream(options.json):
+                if options.json.is_dir():
+                    raise InputError(f"--json {options.json}: it is a folder")
+                _check_writable(options.json.resolve().parent, "--json")
+            recorder = experiment(options)
     except torch.OutOfMemoryError as error:
         parser.exit(1, f"error: {error}\nFinished runs are kept.\n")
     except KeyboardInterrupt:

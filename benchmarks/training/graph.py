@@ -19,27 +19,26 @@ from torch import Tensor, nn
 from torch_geometric.datasets import Planetoid
 from torch_geometric.nn import GAT, GCN, GraphSAGE
 
-from . import command, loop, losses, papers
-from .files import default_cache, digest_tensors
-from .results import Recorder
+from ..harness.cache import Recorder
+from . import command, loop, papers
+from .files import digest_tensors
 
 DATASETS = ("CiteSeer", "Cora", "PubMed")
 _RAW_PARTS = ("x", "tx", "allx", "y", "ty", "ally", "graph", "test.index")
 # Of the numbers of features and logits.
-_NETWORKS: dict[str, Callable[[int, int], nn.Module]] = {
+MODELS: dict[str, Callable[[int, int], nn.Module]] = {
     "gcn": lambda features, logits: GCN(features, 8, 2, logits, dropout=0.2),
     "sage": lambda features, logits: GraphSAGE(features, 16, 1, logits),
     "gat": lambda features, logits: GAT(features, 64, 2, logits),
 }
-MODELS = {name: (build, papers.GRAPH_EPOCHS[name]) for name, build in _NETWORKS.items()}
 _PAPER_LOGITS = {"sage": 16, "gat": 64}  # the authors leave these models their hidden width
 
 
-def load_graph(name: str, data: Path | None, cache: Path | None = None) -> Any:
+def load_graph(name: str, data: Path | None, cache: Path) -> Any:
     """Read the graph from a folder, which is left untouched, or download it."""
     if data is None:
         try:
-            return Planetoid(str((cache or default_cache()) / "planetoid"), name)[0]
+            return Planetoid(str(cache / "planetoid"), name)[0]
         except Exception as error:
             raise OSError(f"could not download {name} ({error}); pass --data") from error
 
@@ -84,20 +83,10 @@ class _NodeClassifier(nn.Module):
         return logits[nodes]
 
 
-def _classes(graph: Any) -> int:
-    return int(graph.y.max()) + 1
-
-
-def train(
-    graph: Any,
-    model_name: str,
-    criterion: nn.Module,
-    seed: int,
-    epochs: int,
-    logits: int | None = None,
-) -> dict[str, Any]:
+def train(graph: Any, job: command.Job) -> dict[str, Any]:
+    model_name, seed, criterion = job["model"], job["seed"], loop.criterion_of(job)
     torch.manual_seed(seed)
-    network = _NETWORKS[model_name](graph.num_features, logits or _classes(graph))
+    network = MODELS[model_name](graph.num_features, job["logits"])
     model = _NodeClassifier(network.to(graph.x.device), graph)
     masks = {"train": graph.train_mask, "validation": graph.val_mask, "test": graph.test_mask}
     splits = {
@@ -110,7 +99,7 @@ def train(
         return float(criterion(model.training_logits[graph.val_mask], graph.y[graph.val_mask]))
 
     clip = 1.0 if model_name == "gat" else None
-    recipe = loop.Recipe([1e-3] * epochs, graph.num_nodes, clip=clip, watch_every=5)
+    recipe = loop.Recipe([1e-3] * job["epochs"], graph.num_nodes, clip=clip, track_every=5)
     task = loop.Task(splits, scoring_batch=graph.num_nodes)
     outcome = loop.fit(model, task, recipe, criterion, seed, judge)
     outcome["validation_loss"] = outcome.pop("verdict")
@@ -120,48 +109,30 @@ def train(
 def _experiment(options: argparse.Namespace) -> Recorder:
     graph = load_graph(options.dataset, options.data, options.cache)
     protocol = {"data": digest_tensors(graph.x, graph.edge_index, graph.y)}
-    graph, classes = graph.to(options.device), _classes(graph)
-    epochs = {
-        model: options.epochs or (10 if options.quick else MODELS[model][1])
-        for model in options.model
-    }
+    graph, classes = graph.to(options.device), int(graph.y.max()) + 1
+    given = options.epochs or (10 if options.quick else None)
+    epochs = {model: given or papers.GRAPH_EPOCHS[model] for model in options.model}
     fields = {"dataset": options.dataset, "epochs": max(epochs.values()), "classes": classes}
-    recorder = Recorder("graph", protocol, options, **fields)
+    recorder = command.record("graph", protocol, options, ["torch_geometric"], **fields)
     widths = {"paper": _PAPER_LOGITS, "classes": {}}
-    jobs = [
-        {"model": model, "logits": widths[form].get(model, classes), **loss, "seed": seed}
-        for seed in options.seeds
+    models = [
+        {"model": model, "logits": widths[width].get(model, classes), "epochs": epochs[model]}
         for model in options.model
-        for form in options.logits
-        for loss in losses.compared(options)
+        for width in options.logits
     ]
-    for job in command.progress(jobs):
-        model, criterion = job["model"], loop.criterion_of(job)
-        work = functools.partial(
-            train, graph, model, criterion, job["seed"], epochs[model], job["logits"]
-        )
-        recorder.add(recorder.obtain({**job, "epochs": epochs[model]}, work))
+    for job in command.jobs(options, models):
+        recorder.add(recorder.obtain(job, functools.partial(train, graph, job)))
     return recorder
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     data = "a folder with planetoid/<dataset>/raw; without one, the graph is downloaded"
     parser = command.parser("graph", __doc__, data, seeds="49")
-    spellings = {name.lower(): name for name in DATASETS}
-    parser.add_argument(
-        "--dataset",
-        type=lambda text: spellings.get(text.lower(), text),
-        choices=DATASETS,
-        default="CiteSeer",
-    )
-    parser.add_argument("--model", nargs="+", choices=MODELS, default=["gcn"], help="default: gcn")
-    parser.add_argument(
-        "--logits",
-        nargs="+",
-        choices=("paper", "classes"),
-        default=["paper"],
-        help="the paper's 16 for sage and 64 for gat (the default), or one for each class",
-    )
+    add, names = parser.add_argument, {name.lower(): name for name in DATASETS}
+    add("--dataset", type=lambda x: names.get(x.lower(), x), choices=DATASETS, default="CiteSeer")
+    add("--model", nargs="+", choices=MODELS, default=["gcn"], help="default: gcn")
+    widths = "the paper's 16 for sage and 64 for gat (the default), or one for each class"
+    add("--logits", nargs="+", choices=("paper", "classes"), default=["paper"], help=widths)
     command.run(parser, _experiment, argv)
 
 

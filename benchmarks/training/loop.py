@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import math
-import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,8 +13,8 @@ from torch import Tensor, nn
 from tqdm import trange
 
 import rjm_fast
-from rjm_fast._cli import measurement
 
+from ..harness.timing import clock
 from . import losses, summary
 
 CRITERIA: dict[str, nn.Module] = {"ce": nn.CrossEntropyLoss(), "rjm": rjm_fast.RJMLoss()}
@@ -60,8 +59,8 @@ class Recipe(NamedTuple):
     weight_decay: float = 0.0
     clip: float | None = None
     penalty: float = 0.0  # on what the last layer of an nn.Sequential takes in
-    watched: Sequence[str] = ("train", "validation")  # the splits that get curves
-    watch_every: int = 1
+    tracked: Sequence[str] = ("train", "validation")  # the splits that get curves
+    track_every: int = 1
 
 
 def fit(
@@ -75,25 +74,24 @@ def fit(
     """Train, and return the outcome as a result file holds it.
 
     The model is left with the weights of the last epoch, or of the one to which ``judge`` gives the
-    lowest value. It is called after each epoch, with the watched splits' scores if they were taken.
+    lowest value. It is called after each epoch, with the tracked splits' scores if they were taken.
     """
     device = task.splits["train"].labels.device
     optimizer = OPTIMIZERS[recipe.optimizer](
         model.parameters(), weight_decay=recipe.weight_decay, fused=device.type in ("cpu", "cuda")
     )
     order = torch.Generator().manual_seed(seed)  # apart from dropout's, so that pairs stay paired
-    curves: dict[str, Any] = {"epoch": [], **{name: {} for name in recipe.watched}}
+    curves: dict[str, Any] = {"epoch": [], **{name: {} for name in recipe.tracked}}
     epochs, seconds = len(recipe.rates), 0.0
     lowest, best_epoch, best_state = math.inf, epochs, None
     for epoch in trange(1, epochs + 1, unit="epoch", leave=False, delay=1, disable=None):
-        start = time.perf_counter()
+        start = clock(device)
         _train_epoch(model, task, recipe, criterion, optimizer, order, epoch)
-        measurement.synchronize(device)
-        seconds += time.perf_counter() - start
+        seconds += clock(device) - start
 
         scores: Scores = {}
-        if recipe.watched and (epoch % recipe.watch_every == 0 or epoch in (1, epochs)):
-            scores = _score(model, task, recipe.watched)
+        if recipe.tracked and (epoch % recipe.track_every == 0 or epoch in (1, epochs)):
+            scores = _score(model, task, recipe.tracked)
             curves["epoch"].append(epoch)
             for name, measures in scores.items():
                 for measure, value in measures.items():

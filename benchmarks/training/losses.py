@@ -33,10 +33,6 @@ def parse(text: str) -> Loss:
     return {"loss": "rjm"} if q == PLAIN_Q else {"loss": "rjm", "q": q}
 
 
-def compared(options: argparse.Namespace) -> list[Loss]:
-    return [{"loss": "ce"}, *options.q]
-
-
 def q_at(loss: Mapping[str, Any], done: float = 1.0) -> float:
     """The power when this share of the training is done."""
     end = loss.get("q", PLAIN_Q)

@@ -15,15 +15,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rjm_fast._cli.arguments import positive_integer
-
-from . import command, loop, losses, texts, tuning
-from .files import InputError, note
+from ..harness.arguments import InputError, positive_integer
+from ..harness.cache import Recorder
+from ..harness.results import Run
+from . import command, loop, texts, tuning
+from .files import note
 from .image import scenes
 from .mnist import digits, networks
-from .results import Recorder, Run
 
 _RATES = [float(f"{digit}e{power}") for power in range(-7, -1) for digit in (1, 3)]
+_DATASETS = ("intel", "mnist", "ag-news")
 _STOPS = ("best", "last")
 _HUMAN = "human"
 
@@ -83,20 +84,10 @@ def _train(problem: _Problem, settings: dict[str, Any], epochs: int) -> dict[str
         else:
             labels = corrupt(splits[name].labels, settings["noise"], problem.classes, generator)
         splits[name] = splits[name]._replace(labels=labels)
-    recipe = loop.Recipe(
-        [settings["rate"]] * epochs,
-        protocol["batch"],
-        clip=protocol["clip"],
-        watched=["validation"],
-    )
-    return loop.fit(
-        problem.model(seed),
-        task._replace(splits=splits),
-        recipe,
-        loop.criterion_of(settings),
-        seed,
-        judge=lambda scores: -scores["validation"]["accuracy"],
-    )
+    rates, criterion = [settings["rate"]] * epochs, loop.criterion_of(settings)
+    recipe = loop.Recipe(rates, protocol["batch"], clip=protocol["clip"], tracked=["validation"])
+    work = problem.model(seed), task._replace(splits=splits), recipe, criterion, seed
+    return loop.fit(*work, judge=lambda scores: -scores["validation"]["accuracy"])
 
 
 def _levels(options: argparse.Namespace, problem: _Problem) -> list[int | str]:
@@ -117,7 +108,7 @@ def _experiment(options: argparse.Namespace) -> Recorder:
     levels = _levels(options, problem)
     epochs = options.epochs or (2 if options.quick else 10)
     protocol = {"dataset": options.dataset, **problem.protocol, "epochs": epochs}
-    recorder = Recorder("noise", protocol, options, dataset=problem.name)
+    recorder = command.record("noise", protocol, options, scenes.LIBRARIES, dataset=problem.name)
 
     def obtain(job: dict[str, Any], rate: float) -> Run:
         """One training serves both ways to stop."""
@@ -130,14 +121,7 @@ def _experiment(options: argparse.Namespace) -> Recorder:
 
     first = _RATES.index(problem.first_rate)
     rates = options.rate or (_RATES[first : first + 2] if options.quick else _RATES)
-    jobs = [
-        {"stop": stop, "noise": noise, **loss, "seed": seed}
-        for seed in options.seeds
-        for stop in options.stop
-        for noise in levels
-        for loss in losses.compared(options)
-    ]
-    for job in command.progress(jobs):
+    for job in command.jobs(options, stop=options.stop, noise=levels):
         trial = functools.partial(obtain, {**job, "seed": tuning.SEED})
         recorder.add(obtain(job, tuning.choose(recorder, rates, problem.first_rate, trial)))
     return recorder
@@ -147,26 +131,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     data = "as for the image or the mnist experiment, or a folder with train.csv and test.csv"
     parser = command.parser("noise", __doc__, data, seeds="1-5")
     add = parser.add_argument
-    add(
-        "--dataset",
-        type=str.lower,
-        choices=("intel", "mnist", "ag-news"),
-        default="intel",
-        help="intel, the default, also stands for your own images, and ag-news for your own texts",
-    )
-    add(
-        "--noise",
-        nargs="+",
-        type=lambda text: text if text == _HUMAN else command.percent(text),
-        help="percent of wrong labels, or human (default: 0 20 40 60; for ag-news 0 20 human)",
-    )
-    add(
-        "--stop",
-        nargs="+",
-        choices=_STOPS,
-        default=_STOPS,
-        help="keep the epoch of best validation accuracy, or the last (default: both)",
-    )
+    kinds = "intel, the default, also stands for your own images, and ag-news for your own texts"
+    add("--dataset", type=str.lower, choices=_DATASETS, default="intel", help=kinds)
+    levels = "percent of wrong labels, or human (default: 0 20 40 60; for ag-news 0 20 human)"
+    add("--noise", nargs="+", type=lambda x: x if x == _HUMAN else command.percent(x), help=levels)
+    stops = "keep the epoch of best validation accuracy, or the last (default: both)"
+    add("--stop", nargs="+", choices=_STOPS, default=_STOPS, help=stops)
     command.add_rate(parser)
     add("--encoder", default=texts.ENCODER, help="embeds the texts (default: %(default)s)")
     add("--samples", type=positive_integer, help="MNIST's training size (default: 5000)")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from .results import Results, Run
+from ..harness.results import Results, Run
 
 
 class Reported(NamedTuple):  # each for cross entropy, then for RJM

@@ -4,24 +4,20 @@ from __future__ import annotations
 
 import base64
 import math
+import warnings
 import zlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from scipy import stats
 
 from rjm_fast import theory
 
+from ..harness.results import Run
 from . import losses
-from .results import Run
 
 Measure = Callable[[Run], Any]  # a number or a curve; None where a run diverged
-
-
-class Estimate(NamedTuple):
-    mean: Any
-    margin: Any  # half of Student's 95% interval; NaN from one seed
 
 
 def grouped(runs: Iterable[Run], *settings: str) -> dict[tuple[Any, ...], list[Run]]:
@@ -60,12 +56,17 @@ def values(runs: Sequence[Run], measure: Measure) -> Any:
     return np.array([measure(run) for run in runs], dtype=float)
 
 
-def estimate(samples: Any) -> Estimate:
-    count, mean = len(samples), np.mean(samples, axis=0)
-    if count < 2:
-        return Estimate(mean, mean * math.nan)
-    error = np.std(samples, axis=0, ddof=1) / math.sqrt(count)
-    return Estimate(mean, stats.t.ppf(0.975, count - 1) * error)
+def interval(samples: Any) -> tuple[float, float]:
+    """Student's 95% interval of the mean, which is NaN for one sample."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)  # of samples that are all the same
+        return stats.ttest_1samp(samples, 0).confidence_interval()
+
+
+def gain(pair: tuple[list[Run], list[Run]], measure: Measure) -> tuple[float, float]:
+    """Return the mean of the second side less the first, and half of its interval."""
+    gains = values(pair[1], measure) - values(pair[0], measure)
+    return gains.mean(), interval(gains)[1] - gains.mean()
 
 
 def pack(hits: Any) -> str:
@@ -87,16 +88,16 @@ def sampling_margin(first: list[Run], second: list[Run], samples: int) -> float:
     """Half of the 95% interval that the test set's size puts on a difference in accuracy."""
     # One more win for each side, or a few samples that all agree would look like certainty.
     gains = np.append(_hit_rates(second, samples) - _hit_rates(first, samples), [1, -1])
-    return float(100 * stats.t.ppf(0.975, samples + 1) * gains.std(ddof=1) / math.sqrt(samples))
+    return 100 * (interval(gains)[1] - gains.mean()) * len(gains) / samples
 
 
 def perplexity(run: Run) -> float | None:
-    nll = run["scores"]["test"]["nll"]
+    nll = run["scores"]["test"]["nll"] if "scores" in run else run["nll"]
     return None if nll is None or nll > 700 else math.exp(nll)
 
 
-def top_one(run: Run) -> float:
-    return run["scores"]["test"]["accuracy"]
+def tested(measure: str) -> Measure:
+    return lambda run: run["scores"]["test"][measure]
 
 
 def loss_gap(loss: str) -> Measure:

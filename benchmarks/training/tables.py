@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Sequence
 from operator import itemgetter
 from typing import Any
 
-from . import markdown, papers, summary
-from .results import Results, Run
+from ..harness import pages
+from ..harness.results import Results, Run
+from . import losses, papers, summary
 from .summary import Measure
 
 Rows = list[list[str]]  # the first is the header
@@ -16,6 +17,8 @@ Pair = tuple[list[Run], list[Run]]
 Build = Callable[[Results], dict[str, Rows]]
 
 _FOR_ANY_POWER = ("Test scores", "The penalty", "The loss", "Complexity and bounds")
+_DIVERGENCES = {"0": ", forward KL", "0.5": ", Jeffries-Matusita", "1": ", reverse KL"}
+_SIDES = ("stock", "patched")
 _ACCURACY, _F1 = itemgetter("test_accuracy"), itemgetter("test_macro_f1")
 
 
@@ -27,14 +30,8 @@ def _means(sides: Sequence[list[Run]], measure: Measure, form: str = ".2f") -> s
     return _both((summary.values(side, measure).mean() for side in sides), form)
 
 
-def _gain(pair: Pair, measure: Measure) -> summary.Estimate:
-    """The second side less the first."""
-    first, second = (summary.values(side, measure) for side in pair)
-    return summary.estimate(second - first)
-
-
 def _difference(pair: Pair, measure: Measure, form: str = ".2f") -> str:
-    return _with_interval(*_gain(pair, measure), form)
+    return _with_interval(*summary.gain(pair, measure), form)
 
 
 def _with_interval(mean: float, margin: float, form: str = ".2f") -> str:
@@ -67,7 +64,7 @@ def _verdicts(title: str, pairs: dict[str, Pair], results: Results) -> Rows:
     accuracy = ["Accuracy, CE / RJM", "Difference", "Of that, seeds", "Verdict"]
     rows = [[title, "Seeds", *accuracy, "Macro F1"]]
     for name, pair in pairs.items():
-        mean, of_seeds = _gain(pair, _ACCURACY)
+        mean, of_seeds = summary.gain(pair, _ACCURACY)
         of_samples = summary.sampling_margin(*pair, results["protocol"]["data"]["test"])
         margin = math.hypot(of_seeds, of_samples)
         if math.isnan(margin):
@@ -93,8 +90,8 @@ def _gaps(pairs: dict[str, Pair]) -> Rows:
     return rows
 
 
-def _beside_paper(name: str, paper: papers.Reported, pair: Pair | None) -> list[str]:
-    accuracy, f1 = (_means(pair, score) if pair else "not run" for score in (_ACCURACY, _F1))
+def _beside_paper(name: str, paper: papers.Reported, pair: Pair) -> list[str]:
+    accuracy, f1 = (_means(pair, score) for score in (_ACCURACY, _F1))
     return [name, _both(paper.accuracy), accuracy, _both(paper.macro_f1), f1]
 
 
@@ -130,7 +127,11 @@ def _image(results: Results) -> dict[str, Rows]:
         theirs = _both(reported[key].seconds or (), ",") if key in reported else ""
         cells = [_means(pair, seconds, ".1f"), _difference(pair, seconds, ".1f")]
         times.append([papers.spelled(*key), *cells, theirs])
-    beside = [_beside_paper(papers.spelled(*key), reported[key], ours.get(key)) for key in reported]
+    beside = [
+        _beside_paper(papers.spelled(*key), reported[key], ours[key])
+        for key in ours
+        if key in reported
+    ]
     return {
         "Beside the paper": [_BESIDE_PAPER, *beside],
         "Test scores": _verdicts("Model", pairs, results),
@@ -172,7 +173,7 @@ def _mnist(results: Results) -> dict[str, Rows]:
         papers.spelled(loss, samples, f"{pair[1][0]['penalty']:.2g}"): pair
         for (loss, samples), pair in sorted(by_penalty.items())
     }
-    losses = {
+    by_loss = {
         f"{samples}, {name}": pair
         for name, side in (("without", False), ("with", True))
         for (samples,), pair in _pairs(
@@ -181,7 +182,7 @@ def _mnist(results: Results) -> dict[str, Rows]:
     }
     return {
         "The penalty": _comparison("Loss, samples, strength", penalties, "without / with"),
-        "The loss": _comparison("Samples, penalty", losses),
+        "The loss": _comparison("Samples, penalty", by_loss),
         "Complexity and bounds": _complexity(every),
     }
 
@@ -201,19 +202,101 @@ def _noise(results: Results) -> dict[str, Rows]:
     return found
 
 
+def _against(baseline: list[Run], sides: dict[str, list[Run]], title: str, **more: Measure) -> Rows:
+    """Compare language models, each at its own rate."""
+    measures = {"Perplexity": summary.perplexity, "Top-1 %": summary.tested("accuracy"), **more}
+    rows = [[title, "Seeds", "Rate", *(each for name in measures for each in (name, "Difference"))]]
+    for name, side in sides.items():
+        pair = (side, side) if side == baseline else summary.paired(baseline, side)
+        if pair[1]:
+            rows.append([name, str(len(pair[1])), f"{side[0]['rate']:.3g}"])
+            for measure in measures.values():
+                form = ",.1f" if measure is summary.perplexity else ".2f"
+                difference = "" if side == baseline else _difference(pair, measure, form)
+                rows[-1] += [_means(pair[1:], measure, form), difference]
+    return rows
+
+
 def _sweep(results: Results) -> dict[str, Rows]:
     found = {}
     for (noise,), runs in summary.grouped(results["runs"], "noise").items():
-        rows = [["q", "Seeds", "Rate", "Perplexity", "Difference", "Top-1 %", "Difference"]]
-        powers = summary.by_power(runs)
-        for q, side in powers.items():
-            pair = summary.paired(powers["0"], side)
-            rows.append([q, str(len(pair[1])), f"{side[0]['rate']:.3g}"])
-            for measure, form in ((summary.perplexity, ",.1f"), (summary.top_one, ".2f")):
-                difference = "" if q == "0" else _difference(pair, measure, form)
-                rows[-1] += [_means(pair[1:], measure, form), difference]
-        found[f"{noise}% corrupted targets" if noise else "Clean targets"] = rows
+        title, powers = f"{noise}% corrupted targets", summary.by_power(runs)
+        found[title if noise else "Clean targets"] = _against(powers["0"], powers, "q")
     return found
+
+
+def _distillation(results: Results) -> dict[str, Rows]:
+    (teacher, *runs), agreement = results["runs"], summary.tested("agreement")
+    powers = summary.by_power(runs)
+    sides = {"Cross entropy, no teacher": summary.where(runs, loss="ce")}
+    sides |= {f"`q={q}`{_DIVERGENCES.get(q, '')}": side for q, side in powers.items()}
+    sides["`jsd_beta=0.5`"] = summary.where(runs, loss="jsd")
+    rows = _against(powers.get("0", []), sides, "Loss", **{"Agreement %": agreement})
+    scores = (
+        f"{summary.perplexity(teacher):.1f}",
+        "",
+        f"{teacher['scores']['test']['accuracy']:.2f}",
+    )
+    return {"Students": [*rows, ["The teacher", "", "", *scores, "", "", ""]]}
+
+
+def _sgd(results: Results) -> dict[str, Rows]:
+    pairs = {f"{rate:g}": pair for (rate,), pair in _pairs(results["runs"], "rate").items()}
+    return {"Test scores": [row[:3] for row in _comparison("Rate", pairs)]}
+
+
+def _spread(values: Any) -> str:
+    """The mean, and the range over the seeds."""
+    form = ",.0f" if values.min() >= 100 else ".1f"
+    extremes = f" ({values.min():{form}} to {values.max():{form}})"
+    return f"{values.mean():{form}}" + extremes * (len(values) > 1)
+
+
+def _fine_tuned_loss(run: Run) -> str:
+    if run["loss"] != "rjm":  # release 0.1.0 stored the name itself
+        return "cross entropy" if run["loss"] == "ce" else run["loss"] or "not trained"
+    q, weight = f", q={losses.spelled(run)}", f", ce_weight={run.get('ce_weight')}"
+    return "RJM" + q * ("q" in run) + weight * ("ce_weight" in run)
+
+
+def _language_model(results: Results) -> dict[str, Rows]:
+    """Only the files of release 0.1.0 have the parts cost and scratch."""
+    found = {"Cost of a step": [["Model", "Step, s", "Peak memory of a step, MiB"]]}
+    groups = summary.grouped(results["runs"], "part", "corrupted", *losses.SETTINGS, "ce_weight")
+    for (part, corrupted, loss, *_), runs in groups.items():
+        if part == "cost":
+            found["Cost of a step"] += [
+                [side, f"{runs[0][side]['seconds']:.2f}", _mebibytes(runs[0][side])]
+                for side in _SIDES
+            ]
+            continue
+        title = "From scratch" if part == "scratch" else "Fine-tuned"
+        targets = f"{corrupted:.0%} corrupted" if corrupted else "clean" if loss else ""
+        scores = (
+            summary.values(runs, summary.perplexity),
+            100 * summary.values(runs, itemgetter("top1")),
+        )
+        rows = found.setdefault(title, [["Targets", "Loss", "Perplexity", "Top-1 %"]])
+        rows.append([targets, _fine_tuned_loss(runs[0]), *map(_spread, scores)])
+    return dict(sorted(found.items()))
+
+
+def _mebibytes(run: Run) -> str:
+    return "not measured" if run["peak_bytes"] is None else f"{run['peak_bytes'] / 2**20:,.0f}"
+
+
+def _sft(results: Results) -> dict[str, Rows]:
+    rows = [["Training", "Stock, tokens/s", "Patched", "Speed-up", "Stock, MiB", "Patched"]]
+    rows[0].append("Largest relative gap in the loss")
+    for (setup,), runs in summary.grouped(results["runs"], "setup").items():
+        # The first step is left out: it also allocates the optimiser's state.
+        tokens = [run["tokens_so_far"][-1] - run["tokens_so_far"][0] for run in runs]
+        stock, patched = tokens / summary.values(runs, lambda run: sum(run["seconds"][1:]))
+        expected, found = summary.values(runs, itemgetter("losses"))
+        speeds = f"{stock:.0f}", f"{patched:.0f}", f"**{patched / stock:.2f}x**"
+        gap = f"{abs(found / expected - 1).max():.0e}"
+        rows.append([setup.replace("-", ", "), *speeds, *map(_mebibytes, runs), gap])
+    return {"Steps": rows}
 
 
 def _for_each_power(build: Build) -> Build:
@@ -239,10 +322,14 @@ def tables(results: Results) -> dict[str, str]:
         "image": _for_each_power(_image),
         "mnist": _for_each_power(_mnist),
         "noise": _noise,
+        "sgd": _for_each_power(_sgd),
         "sweep": _sweep,
+        "distillation": _distillation,
+        "language_model": _language_model,
+        "sft": _sft,
     }
     found = build[results["experiment"]](results)
-    return {title: markdown.table(rows) for title, rows in found.items() if rows[1:]}
+    return {title: pages.table(rows) for title, rows in found.items() if rows[1:]}
 
 
 def describe(results: Results) -> str:

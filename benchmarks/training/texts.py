@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import argparse
-import csv
 import functools
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-import transformers
 from torch import Tensor, nn
 from tqdm import tqdm
+from transformers import AutoModel
 
-from .files import InputError, digest, digest_tensors, kept_features, note
+from ..harness.arguments import InputError
+from ..harness.cache import digest
+from . import readers
+from .files import kept_features, note
 from .loop import Split, Task
 
 SOURCE = "https://github.com/hhf-hd/NoisyAG-News"
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 BATCH = 128
+_FILES = ("train.csv", "test.csv")
 _HIDDEN = 128
 _MOST_TOKENS = 256
 _TEXTS_PER_FILE = 1024  # the most that an interruption loses
@@ -32,62 +35,38 @@ class Row(NamedTuple):
     truth: str
 
 
-def _read(path: Path) -> list[Row]:
+def read(path: Path) -> list[Row]:
     """The column gt holds the true class. Without it, the label counts as true."""
-    try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            records = list(csv.DictReader(file))
-    except (UnicodeDecodeError, csv.Error) as error:
-        raise InputError(f"{path} is not a CSV file in UTF-8: {error}") from error
-    if len(records) < 2 or not {"text", "label"} <= set(records[0]):
-        raise InputError(f"{path} needs the columns text and label, and at least two rows")
-    rows = [Row(each["text"], each["label"], each.get("gt", each["label"])) for each in records]
-    for number, (record, row) in enumerate(zip(records, rows, strict=True), start=1):
-        if None in record or not all(row):
-            raise InputError(f"row {number} of {path} has an empty cell, or too many cells")
-    return rows
-
-
-def _folder(data: Path | None) -> Path:
-    for folder in (data / "noisy-ag-news", data) if data else ():
-        if (folder / "train.csv").is_file() and (folder / "test.csv").is_file():
-            return folder
-    raise InputError(
-        f"pass --data with a folder that holds train.csv and test.csv, such as from {SOURCE}"
-    )
-
-
-def _load(encoder: str) -> tuple[Any, Any]:
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(encoder)
-        return tokenizer, transformers.AutoModel.from_pretrained(encoder, dtype=torch.float32)
-    except (OSError, ValueError) as error:
-        raise InputError(f"could not load --encoder {encoder}: {error}") from error
+    table = readers.table(path, ["text", "label"], ["gt"])
+    names = table.replace(r"^(\d+)\.0$", r"\1", regex=True)  # as a column of floats is saved
+    return list(map(Row, table["text"], names["label"], names.get("gt", names["label"])))
 
 
 class Texts:
     def __init__(self, options: argparse.Namespace) -> None:
         self._device, self._cache = options.device, options.cache
-        folder, most = _folder(options.data), 100 if options.quick else None
-        train, test = (_read(folder / f"{name}.csv") for name in ("train", "test"))
-        self.name = folder.resolve().name
-        self._classes = sorted({name for row in train for name in (row.label, row.truth)})
+        paths = [readers.find(options.data, "noisy-ag-news", name, SOURCE) for name in _FILES]
+        train, test = map(read, paths)
+        self.name = paths[0].parent.resolve().name
+        self._classes = sorted({row.truth for row in train})
         self.classes = len(self._classes)
         if self.classes < 2:
-            raise InputError(f"{folder / 'train.csv'} needs at least two classes")
-        if unknown := {row.truth for row in test} - set(self._classes):
-            raise InputError(f"class {min(unknown)!r} is in test.csv but not in train.csv")
+            raise InputError(f"{paths[0]} needs at least two classes")
+        # A class that one column or file alone has is far likelier a misspelling than a class.
+        labels, tested = {row.label for row in train}, {row.truth for row in test}
+        if stray := (labels | set(self._classes)) ^ tested or tested - set(self._classes):
+            raise InputError(f"{min(stray)!r} must be a true class in both {paths[0]} and test.csv")
         # The same draw for every seed, so that all share cached embeddings.
         order = torch.randperm(len(train), generator=torch.Generator().manual_seed(0)).tolist()
         train, held = [train[index] for index in order], max(int(_VALIDATION_SHARE * len(train)), 1)
         splits = {"train": train[held:], "validation": train[:held], "test": test}
-        self._rows = {name: rows[:most] for name, rows in splits.items()}
+        self._rows = {name: rows[: 100 if options.quick else None] for name, rows in splits.items()}
         sizes = ", ".join(f"{len(rows)} {name}" for name, rows in self._rows.items())
-        note(f"{sizes} texts in {self.classes} classes")
+        note(f"{sizes} texts in {self.classes} classes: {', '.join(self._classes[:10])}")
         self.has_mistakes = any(row.label != row.truth for row in train)
-        self._tokenizer, self._network = _load(options.encoder)
-        weights = digest_tensors(*(each.detach() for each in self._network.parameters()))
-        self._encoder = {"name": options.encoder, "weights": weights}
+        self._tokenizer, self._network, self._encoder = readers.pretrained(
+            AutoModel, options.encoder
+        )
         self._network.to(self._device)
 
     def describe(self) -> dict[str, Any]:
@@ -103,12 +82,8 @@ class Texts:
 
     def task(self, seed: int) -> Task:
         """With the true labels."""
-        splits = {
-            name: Split(self._indices([row.truth for row in rows]), embeddings.__getitem__)
-            for (name, rows), embeddings in zip(
-                self._rows.items(), self._embeddings.values(), strict=True
-            )
-        }
+        labels = {name: self._indices([x.truth for x in rows]) for name, rows in self._rows.items()}
+        splits = {name: Split(labels[name], self._embeddings[name].__getitem__) for name in labels}
         return Task(splits, scoring_batch=2048)
 
     def human_labels(self, split: str) -> Tensor:

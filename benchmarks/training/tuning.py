@@ -6,8 +6,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Literal
 
+from ..harness.cache import Recorder
+from ..harness.results import Run
 from .files import note
-from .results import Recorder, Run
 
 # Trials have a seed of their own, so that no reported run was picked for its luck.
 SEED = 0
@@ -47,3 +48,15 @@ def choose(
     if best in (0, len(ladder) - 1):
         note(f"the best value, {ladder[best]:g}, is the last on its side of the search")
     return ladder[best]
+
+
+def add_at_best_rate(
+    recorder: Recorder, job: Run, rates: Sequence[float], start: float, train: Callable[[Run], Run]
+) -> None:
+    """Record a language model's run, at the rate of lowest validation perplexity."""
+
+    def obtain(rate: float, seed: int = SEED) -> Run:
+        settings = {**job, "seed": seed, "rate": rate}
+        return recorder.obtain(settings, lambda: train(settings))
+
+    recorder.add(obtain(choose(recorder, rates, start, obtain, "nll"), job["seed"]))

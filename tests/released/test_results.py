@@ -4,14 +4,13 @@ Each JSON file in `results` is one of that release's, cut to a few runs. The Mar
 is what that release printed for it.
 """
 
-import json
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 
-from benchmarks.training import report as training_report
-from benchmarks.training.language_model import report as language_model_report
+from benchmarks import report
 
 RESULTS = Path(__file__).parent / "results"
 
@@ -24,19 +23,13 @@ def figures(markdown):
 
 
 def assert_same_figures(name, printed):
-    released = figures((RESULTS / f"{name}.md").read_text("utf-8"))
+    # A row of the paper that the file did not run is no longer listed.
+    released = figures(re.sub(".*not run.*", "", (RESULTS / f"{name}.md").read_text("utf-8")))
     assert released and figures(printed) == released
 
 
-@pytest.mark.parametrize("name", ["graph", "image", "mnist", "noise"])
+@pytest.mark.parametrize("name", ["graph", "image", "mnist", "noise", "language_model"])
 def test_experiments(name, tmp_path, capsys):
     # A copy, because the plots are drawn beside the file.
-    training_report.main([shutil.copy(RESULTS / f"{name}.json", tmp_path)])
+    report.main([shutil.copy(RESULTS / f"{name}.json", tmp_path)])
     assert_same_figures(name, capsys.readouterr().out)
-
-
-def test_language_model():
-    tables = language_model_report.tables(
-        json.loads((RESULTS / "language_model.json").read_bytes())
-    )
-    assert_same_figures("language_model", "\n".join(tables.values()))

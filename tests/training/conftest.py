@@ -6,7 +6,7 @@ import struct
 import numpy as np
 import pytest
 
-if not all(map(importlib.util.find_spec, ("timm", "torch_geometric", "sklearn", "matplotlib"))):
+if not all(map(importlib.util.find_spec, ("timm", "torch_geometric", "sklearn", "seaborn"))):
     collect_ignore_glob = ["test_*.py"]
 
 

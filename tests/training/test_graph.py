@@ -47,11 +47,11 @@ def test_quick_with_every_model(planetoid, run, capsys):
 
 @pytest.mark.parametrize("name", graph.MODELS)
 def test_the_protocol_is_a_plain_loop_over_the_stock_model(planetoid, name):
-    data, criterion = graph.load_graph("Cora", planetoid), loop.CRITERIA["rjm"]
+    data, criterion = graph.load_graph("Cora", planetoid, planetoid), loop.CRITERIA["rjm"]
     data.x = data.x * torch.rand_like(data.x) + torch.rand_like(data.x).gt(0.8)
     data.y[data.val_mask] = (data.y[data.val_mask] + 1) % 3  # so that an early epoch is the best
     torch.manual_seed(7)
-    model = graph.MODELS[name][0](data.num_features, 3)
+    model = graph.MODELS[name](data.num_features, 3)
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
     epochs = []
     for epoch in range(1, 9):
@@ -65,7 +65,7 @@ def test_the_protocol_is_a_plain_loop_over_the_stock_model(planetoid, name):
             tested = criterion(after[data.test_mask], data.y[data.test_mask])
         epochs.append((float(judged), epoch, float(tested)))
 
-    outcome = graph.train(data, name, criterion, 7, 8)
+    outcome = graph.train(data, {"model": name, "logits": 3, "loss": "rjm", "seed": 7, "epochs": 8})
     kept = outcome["validation_loss"], outcome["best_epoch"], outcome["scores"]["test"]["rjm"]
     assert kept == pytest.approx(min(epochs), rel=1e-5)
     assert outcome["last_scores"]["test"]["rjm"] == pytest.approx(epochs[-1][2], rel=1e-5)

@@ -41,6 +41,15 @@ def test_both_losses_learn_the_colours(photos, backbone, run):
     assert [each["test_accuracy"] for each in run(experiment, *options)["runs"]] == [100, 100]
 
 
+def test_without_views_the_whole_images_train(photos, backbone, run, monkeypatch):
+    tasks, fit = [], loop.fit
+    monkeypatch.setattr(loop, "fit", lambda *work: tasks.append(work[1]) or fit(*work))
+    run(experiment, "--quick", "--data", photos, *backbone, "--views", 0, "--seeds", 1)
+    first = torch.arange(4)
+    assert torch.equal(tasks[0].augmented(first, 1), tasks[0].splits["train"].inputs(first))
+
+
+@pytest.mark.slow
 def test_vgg16_from_torchvisions_file(photos, tmp_path, run, monkeypatch):
     with torch.device("meta"):  # its own initialisation takes many seconds
         original = torchvision.models.vgg16().eval()
@@ -82,7 +91,8 @@ def test_the_cache_knows_what_it_was_made_from(photos, backbone, tmp_path):
         images = folders.load(data, cache).splits["test"]
         expected = network.network(network.preparation.batch(images, view, CPU))
         network.network.register_forward_hook(lambda *_: calls.append(1))
-        assert torch.equal(features.extract(network, images, view, cache, int), expected)
+        found = features.extract(network, images, view, cache, int)
+        assert (found - expected).norm() < 1e-5 * expected.norm()
         return bool(calls)
 
     assert computes() and not computes()

@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image, ImageOps
 
-from benchmarks.training.files import InputError
+from benchmarks.harness.arguments import InputError
 from benchmarks.training.image import folders, pictures
 
 TRAIN, TEST = "seg_train/seg_train", "seg_test/seg_test"

@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from benchmarks.training import plots, report, results, summary, tables
+from benchmarks import report
+from benchmarks.harness import pages, results
+from benchmarks.training import plots, summary, tables
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 
@@ -52,29 +54,24 @@ def test_a_file_without_hits_gets_no_verdict():
     assert "is better" not in printed and "not the chance in a test set of 48." in printed
 
 
-def test_the_published_tables_are_those_of_the_results(tmp_path):
-    page = (DOCS / "experiments.md").read_text("utf-8")
-    assert report.filled(DOCS / "experiments.md") == page
-    (tmp_path / "results").symlink_to(DOCS / "results")
-    (tmp_path / "page.md").write_text(page.replace("| GCN |", "| tampered |"), "utf-8")
-    assert report.filled(tmp_path / "page.md") == page != (tmp_path / "page.md").read_text("utf-8")
+@pytest.mark.parametrize("page", ["experiments.md", "choosing-q.md"])
+def test_the_published_tables_are_those_of_the_results(page):
+    content = (DOCS / page).read_text("utf-8")
+    assert ".json: " in content and pages.filled(DOCS / page, report.tables) == content
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "graph",
-        "image",
-        "mnist",
-        "noise_intel",
-        "noise_long",
-        "noise_mnist",
-        "noise_ag_news",
-        "sweep",
-    ],
-)
+def test_a_plot_shows_the_means_in_students_intervals():
+    found = results.read(DOCS / "results" / "noise_long.json")
+    runs = summary.where(found["runs"], stop="last", loss="ce", noise=60)
+    accuracies = [run["test_accuracy"] for run in runs]
+    mean, error = np.mean(accuracies), stats.sem(accuracies)
+    axes = plots.figures(found)["accuracy"].axes[1]
+    assert axes.lines[0].get_xydata()[-1] == pytest.approx([60, mean])
+    band = sorted({y for x, y in axes.collections[0].get_paths()[0].vertices if x == 60})
+    assert band == pytest.approx([mean - 2.776445 * error, mean + 2.776445 * error])
+
+
+@pytest.mark.parametrize("name", ["noise_ag_news", "sweep", "sft"])
 def test_the_published_plots_can_be_drawn(name):
     figures = plots.figures(results.read(DOCS / "results" / f"{name}.json"))
-    pictures = {path.name for path in DOCS.glob(f"results/{name}_*.png")}
-    assert pictures == {f"{name}_{title}.png" for title in figures}
-    assert all(len(figure.axes[0].lines) >= 2 for figure in figures.values())
+    assert figures and all(len(figure.axes[0].lines) >= 2 for figure in figures.values())

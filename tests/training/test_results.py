@@ -7,7 +7,8 @@ import shutil
 
 import pytest
 
-from benchmarks.training import loop, report
+from benchmarks import report
+from benchmarks.training import loop
 from benchmarks.training.mnist import __main__ as experiment
 
 
@@ -113,7 +114,7 @@ def test_a_pipe_is_written_and_not_read(options):
     experiment.main([*map(str, options[1:]), "--seeds", "0", "--json", f"/dev/fd/{writing}"])
     os.close(writing)
     with open(reading) as pipe:
-        assert pipe.read().count('"experiment": "mnist"') == 4  # after each run
+        assert pipe.read().count('"experiment":"mnist"') == 4  # after each run
 
 
 def test_the_first_graph_files_still_open(tmp_path, capsys):
@@ -133,7 +134,7 @@ def test_the_first_graph_files_still_open(tmp_path, capsys):
     [
         ("[1", "not the result of an experiment"),
         ('{"format": 9, "runs": []}', "has format 9"),
-        ('{"format": 1, "runs": [{"seed": 1}]}', "not a whole result"),
+        ('{"format": 1, "machine": {}, "runs": [{"loss": "ce"}]}', "not a whole result"),
     ],
 )
 def test_other_files_are_refused(tmp_path, capsys, content, message):

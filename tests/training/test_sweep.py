@@ -5,7 +5,7 @@ import random
 import pytest
 
 import rjm_fast
-from benchmarks.training import report
+from benchmarks import report
 from benchmarks.training.language_model import sweep
 
 

@@ -7,7 +7,8 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import BertConfig, BertModel, PreTrainedTokenizerFast
 
-from benchmarks.training import loop, noise, report
+from benchmarks import report
+from benchmarks.training import loop, noise
 
 WORDS = ["pad", "goal", "bank", "the"]
 CLASSES = {"goal": "sport", "bank": "money"}
@@ -69,12 +70,10 @@ def test_human_labels_train_and_validate_and_true_ones_test(
 @pytest.mark.parametrize(
     ("file", "content", "message"),
     [
-        ("train", b"words,label\na,1\nb,2\n", "needs the columns text and label"),
-        ("train", b"text,label\na,1\nb\n", "row 2 of"),
-        ("train", b"text,label\na, b,1\nb,2\n", "row 1 of"),
-        ("train", b"text,label\ncaf\xe9,1\n", "not a CSV file in UTF-8"),
+        ("train", b"text,label\na,sport\nb,money\nc,NaN\n", "'NaN' must be a true class"),
+        ("train", b"text,label,gt\na,Sport,sport\nb,money,money\n", "'Sport' must be"),
         ("train", b"text,label\na,sport\nb,money\n", "--noise human needs"),
-        ("test", b"text,label\na,sport\nb,art\n", "class 'art' is in test.csv but not"),
+        ("test", b"text,label\na,sport\nb,art\n", "'art' must be a true class"),
     ],
 )
 def test_unusable_files_are_explained(options, refusal, tmp_path, file, content, message):

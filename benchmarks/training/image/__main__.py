@@ -11,8 +11,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from .. import command, loop, losses, papers
-from ..results import Recorder
+from ...harness.cache import Recorder
+from .. import command, loop, papers
 from . import scenes
 
 _ADAMW_DECAY = 0.1
@@ -40,14 +40,9 @@ def _experiment(options: argparse.Namespace) -> Recorder:
         for optimizer, schedule in _RATES.items()
     }
     protocol = {**data.describe(), "epochs": epochs, "rates": rates, "adamw_decay": _ADAMW_DECAY}
-    recorder = Recorder("image", protocol, options, dataset=data.name)
-    jobs = [
-        {"optimizer": optimizer, **loss, "seed": seed}
-        for seed in options.seeds
-        for optimizer in options.optimizer or (["sgd"] if data.is_vgg else ["adam", "adamw"])
-        for loss in losses.compared(options)
-    ]
-    for job in command.progress(jobs):
+    recorder = command.record("image", protocol, options, scenes.LIBRARIES, dataset=data.name)
+    optimizers = options.optimizer or (["sgd"] if data.is_vgg else ["adam", "adamw"])
+    for job in command.jobs(options, optimizer=optimizers):
         train = functools.partial(_train, data, job, rates[job["optimizer"]])
         recorder.add(recorder.obtain(job, train))
     return recorder
@@ -57,9 +52,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     data = "a folder of images, its zip files, or a folder with intel/"
     parser = command.parser("image", __doc__, data, seeds="0-4")
     scenes.add_options(parser)
-    parser.add_argument(
-        "--optimizer", nargs="+", choices=_RATES, help="default: adam and adamw, or sgd for a VGG"
-    )
+    usual = "default: adam and adamw, or sgd for a VGG"
+    parser.add_argument("--optimizer", nargs="+", choices=_RATES, help=usual)
     command.run(parser, _experiment, arguments)
 
 

@@ -10,7 +10,8 @@ import torch
 from timm.models import VGG, load_state_dict
 from torch import Tensor, nn
 
-from ..files import InputError, digest_tensors
+from ...harness.arguments import InputError
+from ..files import digest_tensors
 from .pictures import Preparation
 
 # torchvision's VGG has dense layers where timm's has convolutions that cover the whole map.

@@ -28,11 +28,11 @@ def extract(
     """Return ``(len(images), backbone.width)`` features, on the CPU.
 
     They are cached by the weights, the preparation, the view and the images' bytes. So a change
-    to any of those computes afresh, and a move does not.
+    to any of those computes afresh, and moving or renaming a file does not.
     """
-    parts = []
-    for start in range(0, len(images), _IMAGES_PER_FILE):
-        some = images[start : start + _IMAGES_PER_FILE]
+    order, parts = torch.tensor(sorted(range(len(images)), key=lambda n: images[n].digest)), []
+    for indices in order.split(_IMAGES_PER_FILE):
+        some = [images[index] for index in indices]
         origin = {
             "backbone": backbone.origin,
             "pictures": pictures.VERSION,
@@ -41,7 +41,7 @@ def extract(
         }
         parts.append(kept_features(cache, origin, partial(_compute, backbone, some, view)))
         advance(len(some))
-    return torch.cat(parts)
+    return torch.cat(parts)[order.argsort()]
 
 
 def _compute(backbone: Backbone, images: list[Picture], view: int) -> Tensor:

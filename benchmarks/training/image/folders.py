@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
-import shutil
 import tempfile
 import unicodedata
 import zipfile
@@ -15,7 +15,9 @@ import torch
 from PIL import Image
 from tqdm import tqdm
 
-from ..files import InputError, digest, note
+from ...harness.arguments import InputError
+from ...harness.cache import digest
+from ..files import note
 from .pictures import Picture, decode
 
 INTEL = "https://www.kaggle.com/datasets/puneet6060/intel-image-classification"
@@ -124,19 +126,15 @@ def _unpack(archives: list[Path], cache: Path) -> Path:
     folder = cache / "unpacked" / digest(stamps)
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
-        unfinished = Path(tempfile.mkdtemp(dir=folder.parent))
-        try:
+        with tempfile.TemporaryDirectory(dir=folder.parent) as unfinished:
             for path in tqdm(archives, "unpacking", leave=False):
-                with zipfile.ZipFile(path) as archive:
-                    archive.extractall(unfinished)
-            unfinished.rename(folder)
-        except OSError:
-            if not folder.exists():  # or another command has unpacked it meanwhile
-                raise
-        except (zipfile.BadZipFile, zlib.error, RuntimeError) as error:
-            raise InputError(f"{path} is neither a folder nor a whole zip file: {error}") from error
-        finally:
-            shutil.rmtree(unfinished, ignore_errors=True)
+                try:
+                    with zipfile.ZipFile(path) as archive:
+                        archive.extractall(unfinished)
+                except (zipfile.BadZipFile, zlib.error, RuntimeError) as error:
+                    raise InputError(f"{path} is no folder or whole zip file: {error}") from error
+            with contextlib.suppress(OSError):  # another command has unpacked it meanwhile
+                Path(unfinished).rename(folder)
     return folder
 
 

@@ -15,7 +15,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from torch import Tensor
 from torchvision import transforms
 
-from ..files import InputError
+from ...harness.arguments import InputError
 
 # Part of every cached feature's origin: raise it whenever this file changes a pixel.
 VERSION = 1

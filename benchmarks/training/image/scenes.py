@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from rjm_fast._cli.arguments import positive_integer
-
+from ...harness.arguments import positive_integer
 from ..loop import Split, Task
 from . import backbones, features, folders, pictures
 
 MODES = ("cached", "uncached", "unfrozen")
+LIBRARIES = ("pillow", "timm", "torchvision")  # beside torch, these decide what a run gives
 BATCH = 64
 CLIP = 1.0
 
@@ -33,14 +33,16 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         help="cached: a frozen backbone's features of a few crops, the default on a CPU; uncached: "
         "a new crop each epoch, the default elsewhere; unfrozen: the backbone trains too",
     )
-    add("--views", type=positive_integer, help="crops of each image to cache (default: 4)")
+    views = "crops of each image to cache; 0 trains on the whole images (default: 4)"
+    add("--views", type=lambda text: 0 if text == "0" else positive_integer(text), help=views)
 
 
 class Scenes:
     def __init__(self, options: argparse.Namespace) -> None:
         self._device, self._cache = options.device, options.cache
         self._mode = options.mode or ("cached" if self._device.type == "cpu" else "uncached")
-        self._views = (options.views or (1 if options.quick else 4)) * (self._mode == "cached")
+        views = (1 if options.quick else 4) if options.views is None else options.views
+        self._views = views if self._mode == "cached" else 0
         self._images = folders.load(options.data, self._cache, 10 if options.quick else None)
         self._backbone = backbones.load(
             options.backbone, options.weights, options.size, self._device
@@ -83,7 +85,8 @@ class Scenes:
 
     def _augmented(self, seed: int, indices: Tensor, epoch: int) -> Tensor:
         if self._mode == "cached":
-            return self._features["train", 1 + (seed + epoch) % self._views][indices]
+            view = 1 + (seed + epoch) % self._views if self._views else 0
+            return self._features["train", view][indices]
         pixels = self._pixels("train", indices, view=(seed << 20) + epoch)
         return pixels if self._mode == "unfrozen" else self._backbone.network(pixels)
 

@@ -7,31 +7,25 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import json
 import multiprocessing
-import os
 import resource
 import sys
 import tempfile
-import time
 from collections.abc import Sequence
-from importlib import metadata
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
 import torch
-from matplotlib.figure import Figure
-from tabulate import tabulate
 from transformers import TrainerCallback
 
 import rjm_fast.hf
-from rjm_fast._cli import measurement
-from rjm_fast._cli.arguments import positive_integer, usable_device
 
-from ..files import write_whole
+from ...harness.arguments import InputError, positive_integer
+from ...harness.cache import Recorder
+from ...harness.timing import clock
+from .. import command, readers
 
-SETUPS = ("full-float32", "full-bfloat16", "lora-float32", "lora-bfloat16")
+SETUPS = ("full-float32", "full-bfloat16", "lora-float32", "lora-bfloat16", "lora+head-float32")
 SIDES = ("stock", "patched")
 _MAXRSS_BYTES = 1 if sys.platform == "darwin" else 1024
 
@@ -47,22 +41,10 @@ class _Turns(TrainerCallback):
 
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
         self.connection.recv()
-        self.start = time.perf_counter()
+        self.start = clock(self.device)
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-        measurement.synchronize(self.device)
-        self.connection.send(time.perf_counter() - self.start)
-
-
-def _chats(path: Path, count: int) -> list[dict[str, Any]]:
-    rows = [json.loads(line) for line in path.read_bytes().splitlines()[:count]]
-    return [
-        {
-            "prompt": [{"role": "user", "content": row["question"]}],
-            "completion": [{"role": "assistant", "content": row["answer"]}],
-        }
-        for row in rows
-    ]
+        self.connection.send(clock(self.device) - self.start)
 
 
 def _train(options: argparse.Namespace, setup: str, side: str, connection: Connection) -> None:
@@ -86,11 +68,13 @@ def _train(options: argparse.Namespace, setup: str, side: str, connection: Conne
             model_init_kwargs={"dtype": "float32"},
         )
         torch.manual_seed(0)  # for the adapters
+        trained = ["lm_head"] if "head" in setup else None
+        adapters = LoraConfig(r=16, target_modules="all-linear", modules_to_save=trained)
         trainer = SFTTrainer(
             options.model,
             settings,
             train_dataset=Dataset.from_list(options.chats),
-            peft_config=LoraConfig(r=16, target_modules="all-linear") if "lora" in setup else None,
+            peft_config=adapters if "lora" in setup else None,
             callbacks=[_Turns(connection, device)],
         )
         if side == "patched":
@@ -98,16 +82,12 @@ def _train(options: argparse.Namespace, setup: str, side: str, connection: Conne
         trainer.train()
     logs = [entry for entry in trainer.state.log_history if "loss" in entry]
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _MAXRSS_BYTES
-    connection.send(
-        {
-            "losses": [entry["loss"] for entry in logs],
-            "tokens_so_far": [entry["num_tokens"] for entry in logs],
-            "peak_bytes": torch.cuda.max_memory_allocated() if device.type == "cuda" else resident,
-        }
-    )
+    peak = torch.cuda.max_memory_allocated() if device.type == "cuda" else resident
+    losses, tokens = ([entry[name] for entry in logs] for name in ("loss", "num_tokens"))
+    connection.send({"losses": losses, "tokens_so_far": tokens, "peak_bytes": peak})
 
 
-def _measure(options: argparse.Namespace, setup: str) -> dict[str, Any]:
+def _measure(options: argparse.Namespace, setup: str) -> list[dict[str, Any]]:
     context = multiprocessing.get_context("spawn")
     pipes, seconds = {}, {side: list[float]() for side in SIDES}
     with contextlib.ExitStack() as stack:
@@ -124,84 +104,43 @@ def _measure(options: argparse.Namespace, setup: str) -> dict[str, Any]:
             for side in SIDES:
                 pipes[side].send("go")
                 seconds[side].append(pipes[side].recv())
-        return {side: {"seconds": seconds[side], **pipes[side].recv()} for side in SIDES}
+        return [{"side": side, "seconds": seconds[side], **pipes[side].recv()} for side in SIDES]
 
 
-def _tokens_a_second(run: dict[str, Any]) -> float:
-    """The first step is left out: it also allocates the optimiser's state."""
-    return (run["tokens_so_far"][-1] - run["tokens_so_far"][0]) / sum(run["seconds"][1:])
-
-
-def table(results: dict[str, Any]) -> str:
-    rows = []
-    for setup, sides in results["setups"].items():
-        stock, patched = (sides[side] for side in SIDES)
-        speeds = _tokens_a_second(stock), _tokens_a_second(patched)
-        gap = max(abs(b / a - 1) for a, b in zip(stock["losses"], patched["losses"], strict=True))
-        rows.append(
-            [
-                setup.replace("-", ", "),
-                *(f"{speed:.0f}" for speed in speeds),
-                f"**{speeds[1] / speeds[0]:.2f}x**",
-                *(f"{run['peak_bytes'] / 2**20:,.0f}" for run in (stock, patched)),
-                f"{gap:.0e}",
-            ]
-        )
-    header = ["Training", "Stock, tokens/s", "Patched", "Speed-up", "Stock, MiB", "Patched"]
-    header.append("Largest relative gap in the loss")
-    return tabulate(rows, header, "pipe", colalign=["left"] + ["right"] * 6, disable_numparse=True)
-
-
-def _draw(results: dict[str, Any], path: Path) -> None:
-    setups = results["setups"]
-    figure = Figure(figsize=(2.6 * len(setups), 2.6), layout="constrained")
-    panels = figure.subplots(1, len(setups), sharey=True, squeeze=False)[0]
-    for axes, (setup, sides) in zip(panels, setups.items(), strict=True):
-        for side, style in zip(SIDES, ("-", "o"), strict=True):
-            losses = sides[side]["losses"]
-            axes.plot(range(1, len(losses) + 1), losses, style, label=side)
-        axes.set(title=setup.replace("-", ", "), xlabel="Step")
-    panels[0].set_ylabel("Training loss")
-    panels[0].legend(frameon=False)
-    figure.savefig(path, dpi=110)
+def _experiment(options: argparse.Namespace) -> Recorder:
+    if options.steps < 2:
+        raise InputError("--steps must be at least 2, since the first is not timed")
+    options.chats = [
+        {
+            "prompt": [{"role": "user", "content": question}],
+            "completion": [{"role": "assistant", "content": answer}],
+        }
+        for question, answer in readers.problems(options.data, "train")[
+            : options.steps * options.batch
+        ]
+    ]
+    protocol = {"model": options.model, "batch": options.batch}
+    recorder = command.record("sft", protocol, options, ["transformers", "trl", "peft"])
+    for setup in dict.fromkeys(options.setups):
+        try:
+            for run in _measure(
+                options, setup
+            ):  # never from the cache: a timing is of today's code
+                recorder.add({"setup": setup, **run})
+        except (EOFError, ConnectionError):
+            raise SystemExit(f"error: a trainer failed in {setup}; see its message above") from None
+    return recorder
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        "python -m benchmarks.training.language_model.sft", None, __doc__
-    )
-    add, data = parser.add_argument, os.environ.get("RJM_DATA_DIR") or None
-    add(
-        "--data", type=Path, default=data, required=not data, help="a folder with gsm8k/train.jsonl"
-    )
+    parser = command.base_parser("language_model.sft", __doc__, "a folder with gsm8k/train.jsonl")
+    parser.set_defaults(device="cuda" if torch.cuda.is_available() else "cpu", fresh=True)
+    add = parser.add_argument
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="default: %(default)s")
-    add("--device", type=usable_device, default="cuda" if torch.cuda.is_available() else "cpu")
     add("--setups", nargs="+", choices=SETUPS, default=SETUPS, help="default: all")
     add("--steps", type=positive_integer, default=6, help="at least 2 (default: %(default)s)")
     add("--batch", type=positive_integer, default=4, help="default: %(default)s")
-    add("--json", type=Path, help="write the results here, and the loss curves beside them")
-    options = parser.parse_args(arguments)
-    if options.steps < 2:
-        parser.error("--steps must be at least 2, since the first is not timed")
-    path = options.data / "gsm8k" / "train.jsonl"
-    try:
-        options.chats = _chats(path, options.steps * options.batch)
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        parser.error(f"cannot read a question and an answer from each line of {path}: {error!r}")
-
-    stamp = measurement.stamp(options.device)
-    stamp["versions"] |= {name: metadata.version(name) for name in ("transformers", "trl", "peft")}
-    results = {"format": 1, "stamp": stamp, "model": options.model, "batch": options.batch}
-    results["setups"] = setups = dict[str, Any]()
-    for setup in options.setups:
-        try:
-            setups[setup] = _measure(options, setup)
-        except (EOFError, ConnectionError):
-            raise SystemExit(f"error: a trainer failed in {setup}; see its message above") from None
-        if options.json:
-            write_whole(options.json, f"{json.dumps(results)}\n".encode())
-            _draw(results, options.json.with_suffix(".png"))
-    print(table(results))
+    command.run(parser, _experiment, arguments)
 
 
 if __name__ == "__main__":

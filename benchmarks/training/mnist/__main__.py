@@ -14,10 +14,11 @@ from typing import Any
 import torch
 
 from rjm_fast import theory
-from rjm_fast._cli.arguments import positive_integer
 
-from .. import command, loop, losses, tuning
-from ..results import Recorder, Run
+from ...harness.arguments import positive_integer
+from ...harness.cache import Recorder
+from ...harness.results import Run
+from .. import command, loop, tuning
 from . import digits, networks
 
 _SAMPLES = [250, 500, 1000, 2000, 5000]
@@ -47,12 +48,13 @@ def _train(
 ) -> dict[str, Any]:
     seed, name = settings["seed"], settings["network"]
     task, network = data.task(settings["samples"], seed, device), networks.build(name, seed, device)
+    tracked = ("train", "test") if settings["watched"] else ()
     recipe = loop.Recipe(
         [_RATE] * epochs,
         networks.BATCH,
         penalty=settings["penalty"],
-        watched=("train", "test") if settings["watched"] else (),
-        watch_every=4,
+        tracked=tracked,
+        track_every=4,
     )
     outcome = loop.fit(network, task, recipe, loop.criterion_of(settings), seed)
     return {**outcome, **_complexity(name, network, task.splits["train"])}
@@ -68,21 +70,15 @@ def _experiment(options: argparse.Namespace) -> Recorder:
     data.check_enough(max(map(max, sizes.values())))
     epochs = options.epochs or (2 if options.quick else 40)
     protocol = {"data": data.describe(), "epochs": epochs, "batch": networks.BATCH, "rate": _RATE}
-    recorder = Recorder("mnist", protocol, options)
+    recorder = command.record("mnist", protocol, options)
 
     def obtain(job: dict[str, Any], penalty: float, watched: bool = False) -> Run:
         settings = {**job, "penalty": penalty, "watched": watched}
         train = functools.partial(_train, data, settings, epochs, options.device)
         return recorder.obtain(settings, train)
 
-    jobs = [
-        {"network": network, "samples": samples, **loss, "seed": seed}
-        for seed in options.seeds
-        for network in options.network
-        for samples in sizes[network]
-        for loss in losses.compared(options)
-    ]
-    for job in command.progress(jobs):
+    tasks = [{"network": name, "samples": count} for name in sizes for count in sizes[name]]
+    for job in command.jobs(options, tasks):
         trial = functools.partial(obtain, {**job, "seed": tuning.SEED})
         strength = options.strength or tuning.choose(
             recorder, _STRENGTHS[5:7] if options.quick else _STRENGTHS, 1e-5, trial

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 from torchvision.datasets import MNIST
 
-from ..files import InputError, digest_tensors
+from ...harness.arguments import InputError
+from ..files import digest_tensors
 from ..loop import Split, Task
 
 CLASSES = 10
