@@ -10,13 +10,14 @@ from setuptools.command.build_ext import build_ext
 
 sys.path.insert(0, str(Path(__file__).resolve().parent))
 
-from buildsys import cpu, cuda, toolchain
+from buildsys import cpu, cuda, host, toolchain
 
 COMPILER = toolchain.find_compiler()
 BUILDERS = {}
 if reason := toolchain.why_unusable(COMPILER):
     print(f"warning: rjm_fast will use its PyTorch fallback, as {reason}", file=sys.stderr)
 else:
+    BUILDERS["rjm_fast._host"] = host.build
     BUILDERS["rjm_fast._cpu_kernels"] = cpu.build
 if cuda.is_wanted(COMPILER):
     BUILDERS["rjm_fast._cuda_kernels"] = cuda.build
@@ -25,7 +26,7 @@ if cuda.is_wanted(COMPILER):
 class NinjaBuild(build_ext):  # type: ignore[misc, unused-ignore]
     def run(self) -> None:
         # A module from an earlier build with other options would end up in the wheel.
-        for module in Path(self.build_lib, "rjm_fast").glob("*_kernels.*so"):
+        for module in Path(self.build_lib, "rjm_fast").glob("_*.so"):
             module.unlink()
         super().run()
 

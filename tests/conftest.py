@@ -6,7 +6,7 @@ import hypothesis
 import pytest
 import torch
 
-from rjm_fast._core import guess
+from rjm_fast._core import autograd, guess
 
 from .samples import SHORT_ROWS
 from .subjects import SUBJECTS
@@ -76,6 +76,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _same_start(monkeypatch):
     monkeypatch.delenv("RJM_FAST_BACKEND", raising=False)
+    autograd.plans.clear()
     guess.histories.clear()
     guess.holders.clear()
     torch.manual_seed(0)

@@ -30,7 +30,8 @@ def _repair(wheel: Path, folder: Path) -> Path:
 def _check_contents(wheel: Path, with_cuda: bool) -> None:
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
-    wanted = ["rjm_fast/py.typed", "rjm_fast/_cpu_kernels"] + ["rjm_fast/_cuda_kernels"] * with_cuda
+    wanted = ["rjm_fast/py.typed", "rjm_fast/_host", "rjm_fast/_cpu_kernels"]
+    wanted += ["rjm_fast/_cuda_kernels"] * with_cuda
     if missing := [start for start in wanted if not any(n.startswith(start) for n in names)]:
         raise SystemExit(f"{wheel.name} lacks {', '.join(missing)}")
     if grafted := [n for n in names if Path(n).name.startswith(_FORBIDDEN_LIBRARIES)]:

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from . import cpu_memory, loss_records, record
+from . import cpu_memory, host, loss_records, record
 from .counting import target_range_error
 from .interface import Backend, Launch, Launcher, Plan
 from .native import BackendUnavailableError, import_extension
@@ -68,7 +68,9 @@ class CpuBackend(Backend):
         return self.launch
 
     def launch(self, launch: Launch) -> None:
-        bad_target = self._kernels.launch(record.pack(launch), self._variant, self._parallel_for)
+        bad_target = self._kernels.launch(
+            host.pack(record.FORMAT, record.fields_of(launch)), self._variant, self._parallel_for
+        )
         if bad_target is not None:
             logits, _, _, options, _ = launch.problem
             classes = options.class_total or logits.shape[1]

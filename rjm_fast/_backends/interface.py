@@ -222,17 +222,21 @@ class Backend(abc.ABC):
     def launchers(self) -> dict[Any, Launcher]:
         return {}
 
-    def run(self, launch: Launch) -> None:
+    def launcher(self, launch: Launch) -> Launcher:
+        """Return what runs this launch, and any other with its plan that is as empty or not."""
         problem = launch.problem
         if not problem.logits.numel():
-            return _run_empty(launch)
-        if not self.takes_unchecked_targets and problem.logits.is_cpu:
-            _check_targets(problem)
+            return _run_empty
         plan = problem.plan(launch)
         launcher = self.launchers.get(plan)
         if launcher is None:
             launcher = self.launchers[plan] = self.compile(plan)
-        return launcher(launch)
+        if self.takes_unchecked_targets or not (problem.logits.is_cpu and isinstance(plan, Plan)):
+            return launcher
+        return functools.partial(_check_targets_first, launcher)
+
+    def run(self, launch: Launch) -> None:
+        self.launcher(launch)(launch)
 
     def forward(
         self, problem: Problem, extras: Extras = NO_EXTRAS, out: Result | None = None
@@ -281,11 +285,12 @@ class Backend(abc.ABC):
         return sums, prediction
 
 
-def _check_targets(problem: Any) -> None:
-    if isinstance(problem, Problem) and problem.target.dtype is torch.int64:
-        logits, target, _, options, _ = problem
+def _check_targets_first(launcher: Launcher, launch: Launch) -> None:
+    logits, target, _, options, _ = launch.problem
+    if target.dtype is torch.int64:
         classes = options.class_total or logits.shape[1]
         counting.check_target_range(target, classes, options.ignore_index)
+    launcher(launch)
 
 
 def _run_empty(launch: Launch) -> None:
@@ -316,12 +321,13 @@ def new_result(
     if positions is None:
         positions = positions_of(logits)
     loss = logits.new_empty(() if options.reduce else positions, dtype=real_dtype(logits.dtype))
-    with_prediction = extras.stats or target.dtype is not torch.int64
+    stats, entropy, row_loss = extras
+    with_prediction = stats or target.dtype is not torch.int64
     return Result(
         loss,
         loss.new_empty(state_size(problem)) if with_state else None,
-        loss.new_empty(positions) if extras.stats else None,
+        loss.new_empty(positions) if stats else None,
         loss.new_empty(positions, dtype=torch.int64) if with_prediction else None,
-        loss.new_empty(positions) if extras.entropy else None,
-        loss.new_empty(positions) if extras.row_loss else None,
+        loss.new_empty(positions) if entropy else None,
+        loss.new_empty(positions) if row_loss else None,
     )

@@ -10,23 +10,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import binary
+from . import binary, host
 from .distillation import DistillationPlan
 from .interface import Launch
-from .record import _DTYPES as DTYPES
-from .record import _NO_STRIDES as NO_STRIDES
-from .record import _strides as strides_of
+from .record import DTYPES
 
 _BINARY_DTYPES = {**DTYPES, torch.uint8: 4, torch.bool: 4}  # kByte
-
-# The tensors whose addresses open a record, and the numbers that follow.
-Fields = tuple[tuple[Tensor | None, ...], tuple[Any, ...]]
 
 
 class Record(NamedTuple):
     function: str  # of the extension module
-    format: struct.Struct
-    fields_of: Callable[[Launch], Fields]
+    format: bytes  # for `host.pack`, the addresses first
+    fields_of: Callable[[Launch], tuple[Any, ...]]
 
 
 def _split_grad_output(launch: Launch) -> tuple[Tensor | None, float]:
@@ -44,27 +39,23 @@ def _layout_table(layout: binary.Layout) -> Tensor:
     return torch.frombuffer(bytearray(struct.pack(f"={len(table)}q", *table)), dtype=torch.int64)
 
 
-def _binary_fields(launch: Launch) -> Fields:
+def _binary_fields(launch: Launch) -> tuple[Any, ...]:
     operands, options = binary.operands_of(launch), launch.problem.options
     table = _layout_table(binary.layout_of(operands))
     numbers = operands.logits.numel(), options.divisor, _split_grad_output(launch)[1]
-    return (*operands, launch.loss if options.reduce else None, table), numbers
+    return (*operands, launch.loss if options.reduce else None, table, *numbers)
 
 
-def _distillation_fields(launch: Launch) -> Fields:
+def _distillation_fields(launch: Launch) -> tuple[Any, ...]:
     logits, teacher_logits, options, mask, sample_weight = launch.problem
-    (grad_outputs, grad_output), grad, shape = _split_grad_output(launch), launch.grad, logits.shape
+    (grad_outputs, grad_output), grad = _split_grad_output(launch), launch.grad
     losses = (None, launch.loss) if options.reduce else (launch.loss, None)
     inputs = logits, teacher_logits, mask, sample_weight, grad_outputs
-    return (*inputs, *losses, launch.row_loss, launch.entropy, grad), (
+    return (
+        *(*inputs, *losses, launch.row_loss, launch.entropy, grad),
         DTYPES[logits.dtype],
         DTYPES[teacher_logits.dtype],
-        shape[0],
-        shape[1],
-        shape[2] if len(shape) == 3 else 1,
-        *strides_of(logits),
-        *strides_of(teacher_logits),
-        *(NO_STRIDES if grad is None else strides_of(grad)),
+        *(logits, logits, teacher_logits, grad),
         float(options.q),
         options.jsd_beta,
         options.temperature,
@@ -78,9 +69,9 @@ def _distillation_fields(launch: Launch) -> Fields:
 
 
 RECORDS = {
-    binary.BinaryPlan: Record("launch_binary", struct.Struct("=9Qq2d"), _binary_fields),
+    binary.BinaryPlan: Record("launch_binary", b"a" * 9 + b"qdd", _binary_fields),
     DistillationPlan: Record(
-        "launch_distillation", struct.Struct("=10Q14q9d"), _distillation_fields
+        "launch_distillation", b"a" * 10 + b"qqsttt" + b"d" * 9, _distillation_fields
     ),
 }
 
@@ -92,11 +83,10 @@ def is_written(launch: Launch) -> bool:
 
 def launcher(record: Record, run: Callable[..., None], *arguments: int) -> Callable[[Launch], None]:
     """Return what calls ``run(packed record, *arguments)`` for a launch."""
-    pack, fields_of = record.format.pack, record.fields_of
+    _, layout, fields_of = record
 
     def launch_record(launch: Launch) -> None:
         if not is_written(launch):
-            tensors, numbers = fields_of(launch)
-            run(pack(*[0 if x is None else x.data_ptr() for x in tensors], *numbers), *arguments)
+            run(host.pack(layout, fields_of(launch)), *arguments)
 
     return launch_record

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from types import ModuleType
 
-from . import record
+from . import host, record
 
 
 class BackendUnavailableError(RuntimeError):
@@ -19,7 +19,10 @@ def import_extension(name: str, why_not_built: str) -> ModuleType:
         raise BackendUnavailableError(why_not_built) from error
     except ImportError as error:
         raise BackendUnavailableError(f"its extension module does not load: {error}") from error
-    if (module.call_version, module.call_size) != (record.VERSION, record.RECORD.size):
+    if not host.IS_BUILT or (module.call_version, module.call_size) != (
+        record.VERSION,
+        record.SIZE,
+    ):
         raise BackendUnavailableError(
             f"{module.__file__} was built from another version of rjm_fast; reinstall the package"
         )

@@ -2,92 +2,46 @@
 
 from __future__ import annotations
 
-import struct
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from . import host
 from .interface import Launch
 
 VERSION = 2  # kCallVersion
-RECORD = struct.Struct("=20Q22q9d")  # addresses, integers and reals
+ADDRESSES = 20
+FORMAT = b"a" * ADDRESSES + b"qqq" + b"sttt" + b"qqqqqrq" + b"d" * 9  # see `host.pack`
+SIZE = 8 * (len(FORMAT) + 2 * 4)
 
-_DTYPES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 3}
-_NO_STRIDES = (0, 0, 0)
-
-
-def _strides(tensor: Tensor) -> tuple[int, ...]:
-    strides = tensor.stride()
-    return strides if len(strides) == 3 else (*strides, 0)
+DTYPES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 3}
 
 
-def _number(value: float | Tensor | None) -> float:
-    return 0.0 if value is None or isinstance(value, Tensor) else value
-
-
-def tensors_of(launch: Launch) -> tuple[Any, ...]:
-    """Return what has its address in the record. Whatever is no tensor stands for null."""
-    logits, target, weight, options, sample_weight = launch.problem
-    indexed = target.dtype is torch.int64
+def fields_of(launch: Launch) -> tuple[Any, ...]:
+    stage, problem, loss, state, nll, prediction, entropy, row_loss, sums, grad, scale, guess = (
+        launch
+    )
+    logits, target, weight, options, sample_weight = problem
+    ignore_index, smoothing, q, ce_weight, logit_scale, softcap, z_loss, reduce, divisor = options[
+        :9
+    ]
+    kind = target.dtype
+    indices, probabilities = (target, None) if kind is torch.int64 else (None, target)
+    # fmt: off
     return (
-        logits,
-        target if indexed else None,
-        None if indexed else target,
-        weight,
-        sample_weight,
-        options.q,
-        options.ce_weight,
-        options.divisor,
-        launch.grad_output,
-        None,
-        launch.loss,
-        launch.state,
-        launch.nll,
-        launch.prediction,
-        launch.entropy,
-        launch.row_loss,
-        launch.sums,
-        launch.grad,
-        None,
+        logits, indices, probabilities, weight, sample_weight,
+        q, ce_weight, divisor, scale, None,
+        loss, state, nll, prediction, entropy, row_loss, sums, grad, None,
         None,  # the workspace, which the CUDA module puts in
+        stage, DTYPES[logits.dtype], DTYPES.get(kind, 0),
+        logits, logits, probabilities, grad,
+        options.class_start, options.class_total or logits.shape[1], ignore_index,
+        reduce, divisor is None, scale, guess is not None,
+        q, ce_weight, divisor, scale, guess,
+        smoothing, logit_scale, softcap, z_loss,
     )
-
-
-def numbers_of(launch: Launch) -> tuple[Any, ...]:
-    """Return what follows the addresses."""
-    logits, target, _, options, _ = launch.problem
-    grad, grad_output, shape = launch.grad, launch.grad_output, logits.shape
-    indexed = target.dtype is torch.int64
-    return (
-        launch.stage,
-        _DTYPES[logits.dtype],
-        0 if indexed else _DTYPES[target.dtype],
-        shape[0],
-        shape[1],
-        shape[2] if len(shape) == 3 else 1,
-        *_strides(logits),
-        *(_NO_STRIDES if indexed else _strides(target)),
-        *(_NO_STRIDES if grad is None else _strides(grad)),
-        options.class_start,
-        options.class_total or shape[1],
-        options.ignore_index,
-        options.reduce,
-        options.divisor is None,
-        isinstance(grad_output, Tensor) and grad_output.dim() > 0,
-        launch.guess is not None,
-        _number(options.q),
-        _number(options.ce_weight),
-        _number(options.divisor),
-        _number(grad_output),
-        _number(launch.guess),
-        options.label_smoothing,
-        options.logit_scale,
-        options.softcap,
-        options.z_loss,
-    )
+    # fmt: on
 
 
 def pack(launch: Launch) -> bytes:
-    addresses = [x.data_ptr() if isinstance(x, Tensor) else 0 for x in tensors_of(launch)]
-    return RECORD.pack(*addresses, *numbers_of(launch))
+    return host.pack(FORMAT, fields_of(launch))

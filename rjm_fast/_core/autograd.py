@@ -1,29 +1,35 @@
-"""The path of a call on logits: route it, run it, and differentiate it."""
+"""The path of a call on logits: plan it, run it, and differentiate it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import dataclasses
+from collections.abc import Callable, Hashable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._backends import pick, row_math
+from .._backends import host, pick, resolve_name, row_math
 from .._backends.interface import NO_EXTRAS, Backend, Extras, Outputs, Result
 from . import compat, dispatch, formula, memory, ops
-from .dispatch import FORMULA, OPERATOR
+from .dispatch import FORMULA, KERNEL, OPERATOR
 from .loss import Loss, SoftmaxLoss, Tensors
 from .options import read_tensors, tensors_among
+from .plan import CallPlan, Saved
 
 # Gives the problem of a shard of the classes its divisor, and a backend that spans the ranks.
 Join = Callable[[Any, Backend], tuple[Any, Backend]]
+
+plans: dict[Hashable, CallPlan] = {}  # by the structure of the calls that have passed their checks
+_MOST_PLANS = 256
 
 
 class FusedLoss:
     """A loss with its operators and its derivative."""
 
     def __init__(self, loss: Loss, forward_name: str, backward_name: str) -> None:
-        self.loss, self.operators = loss, ops.Operators(loss, forward_name, backward_name)
+        self.loss, self.name = loss, forward_name
+        self.operators = ops.Operators(loss, forward_name, backward_name)
         self.operators.forward.register_autograd(
             self._differentiate_operator, setup_context=self._save_operator
         )
@@ -33,54 +39,75 @@ class FusedLoss:
         tensors: dict[str, Any],
         options: Any,
         extras: Extras,
-        backend_name: str,
+        backend: str,
         inplace: bool = False,
         join: Join | None = None,
     ) -> Outputs:
         """Compute the loss of the user's tensors under checked options, differentiably."""
-        scheduled = tensors_among(options)
-        touched = tensors | scheduled if scheduled else tensors
-        route = dispatch.forward_route("sharded" if join else "logits", touched, backend_name)
-        if route == FORMULA:
-            return self.by_formula(tensors, options, extras)
-        input, sample_weight = tensors["input"], tensors.get("sample_weight")
-        of_input = input.requires_grad and torch.is_grad_enabled()
-        if sample_weight is not None and sample_weight.requires_grad and torch.is_grad_enabled():
-            extras = Extras(extras.stats, extras.entropy, row_loss=True)
-        if route == OPERATOR:
-            stored = compat.is_exporting() or compat.is_jit_tracing()
-            may_guess = of_input and not (inplace or stored)
-            result = self.by_operator(tensors, options, extras, backend_name, may_guess)
-            return result.outputs()
+        input, key, plan = tensors["input"], None, None
+        overwrites = inplace and memory.may_overwrite(input)
+        if join is None and compat.is_plain_eager():
+            context = torch.is_grad_enabled(), compat.has_saved_tensor_hooks(), overwrites
+            key = host.structure(
+                self.name, tensors, options, extras, resolve_name(backend), context
+            )
+            plan = plans.get(key)
+        is_new = plan is None
+        if plan is None:
+            touched = tensors | tensors_among(options)
+            route = dispatch.forward_route("sharded" if join else "logits", touched, backend)
+            if route == FORMULA:
+                return self.by_formula(tensors, options, extras)
+            extras, of_input = _with_row_loss(extras, tensors), _needs_gradient(input)
+            if route == OPERATOR:
+                stored = compat.is_exporting() or compat.is_jit_tracing()
+                may_guess = of_input and not (inplace or stored)
+                return self.by_operator(tensors, options, extras, backend, may_guess).outputs()
+            plan = self._plan(pick(backend, input.device), options, extras, of_input, overwrites)
 
-        hooked = compat.has_saved_tensor_hooks()
-        overwrites = inplace and not hooked and memory.may_overwrite(input)
-        if scheduled:
-            options = read_tensors(options, input)
-        problem, positions = self.loss.check(tensors, options)
-        backend = pick(backend_name, input.device)
-        if join:
-            problem, backend = join(problem, backend)
-        if not (of_input or extras.row_loss):
-            result, _ = self.loss.run_forward(problem, positions, extras, backend, False, False)
-            return result.outputs()
-
-        versions = self._versions(touched, options, hooked) if hooked or scheduled else None
-        # Hooks mean that the user wants to save memory, as overwriting does. Shards have no step.
-        may_guess = of_input and not (hooked or overwrites or join)
-        with_state = hooked or (self.loss.keeps_state and (extras.row_loss or not may_guess))
-        call = _Call(self, tuple(tensors), options, backend_name, versions, overwrites)
-        run = problem, positions, extras, backend, may_guess, with_state
-        outputs = _apply(input, sample_weight, (call, tensors, run))
+        versions = None
+        if plan.tracks_versions:
+            given, options = tensors | tensors_among(options), read_tensors(options, input)
+            versions = self._versions(given, options)
+        # An option that was a tensor has only now got its value.
+        convert = self.loss.check if is_new or plan.tracks_versions else self.loss.convert
+        problem, positions = convert(tensors, options)
+        if is_new and key is not None:
+            if len(plans) >= _MOST_PLANS:
+                plans.clear()
+            plans[key] = plan
+        if join is not None:  # shards have no single step
+            problem, spanning = join(problem, plan.backend)
+            plan = dataclasses.replace(plan, backend=spanning, may_guess=False, with_state=True)
+        if not plan.differentiated:
+            return plan.forward(problem, positions)[0].outputs()
+        call = self, plan, backend, options, versions
+        outputs = _apply(input, tensors.get("sample_weight"), (call, tensors, problem, positions))
         return outputs if extras.stats else (outputs, None, None, None)
 
-    def _versions(self, touched: Tensors, options: Any, hooked: bool) -> memory.Versions:
+    def _plan(
+        self, backend: Backend, options: Any, extras: Extras, of_input: bool, overwrites: bool
+    ) -> CallPlan:
+        hooked, keeps_state = compat.has_saved_tensor_hooks(), self.loss.keeps_state
+        return CallPlan(
+            self.loss,
+            backend,
+            extras,
+            differentiated=of_input or extras.row_loss,
+            # One value a row does not repeat. Hooks and overwriting are there to save memory.
+            may_guess=of_input and options.reduce and not (hooked or overwrites),
+            with_state=hooked or (keeps_state and (extras.row_loss or backend.needs_state)),
+            overwrites=overwrites,
+            tracks_versions=hooked or bool(tensors_among(options)),
+        )
+
+    def _versions(self, given: Tensors, options: Any) -> memory.Versions:
         """Track what autograd does not: all under hooks, and else the options that stay tensors."""
-        if not hooked:
-            touched = tensors_among(options)
+        if not compat.has_saved_tensor_hooks():
+            given = tensors_among(options)
             if self.loss.keeps_state:
-                touched.pop("normalizer", None)  # the state has its inverse
-        return memory.track_versions(touched)
+                given.pop("normalizer", None)  # the state has its inverse
+        return memory.track_versions(given)
 
     def by_formula(self, tensors: Tensors, options: Any, extras: Extras = NO_EXTRAS) -> Outputs:
         options = read_tensors(options, tensors["input"], traced=compat.is_tracing())
@@ -107,7 +134,7 @@ class FusedLoss:
         )
 
     def gradient_by_operator(
-        self, tensors: Tensors, options: Any, backend: str, saved: Any, grad_output: Tensor
+        self, tensors: Tensors, options: Any, backend: str, saved: Saved, grad_output: Tensor
     ) -> Tensor:
         state, pivots = saved
         return self.operators.backward(
@@ -120,20 +147,27 @@ class FusedLoss:
 
     def _save_operator(self, ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         tensors, options, named = self.operators.forward_schema.parse(inputs)
-        result = Result(*output)
-        touched, hooked = tensors | tensors_among(options), compat.has_saved_tensor_hooks()
-        versions = self._versions(touched, options, hooked)
-        call = _Call(self, tuple(tensors), options, named["backend"], versions, False)
-        _save(ctx, call, tensors, result if named["row_loss"] else result._replace(row_loss=None))
-        ctx.guess, ctx.has_row_loss = None, named["row_loss"]
+        versions = self._versions(tensors | tensors_among(options), options)
+        ctx.has_row_loss = named["row_loss"]
+        result = Result(*output[:-1], output[-1] if ctx.has_row_loss else None)  # type: ignore[call-arg]
+        _save(ctx, (self, None, named["backend"], options, versions), tensors, result, None)
         ctx.mark_non_differentiable(*output[1:])
 
     def _differentiate_operator(self, ctx: Any, grad_output: Tensor, *_: Tensor) -> tuple[Any, ...]:
         needed = dict(zip(self.operators.forward_schema.names, ctx.needs_input_grad, strict=False))
-        refuse_untraced_gradients(needed, ("input", *(["sample_weight"] * ctx.has_row_loss)))
+        refuse_untraced_gradients(needed, ("input", "sample_weight")[: 1 + ctx.has_row_loss])
         grads = _backward(ctx, grad_output, needed["input"], needed.get("sample_weight", False))
         found = dict(zip(("input", "sample_weight"), grads, strict=True))
         return tuple(found.get(name) for name in needed)
+
+
+def _needs_gradient(tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
+
+
+def _with_row_loss(extras: Extras, tensors: Tensors) -> Extras:
+    """Also ask for the rows' own losses, if the sample weights' gradient needs them."""
+    return Extras(extras.stats, extras.entropy, _needs_gradient(tensors.get("sample_weight")))
 
 
 def refuse_untraced_gradients(needed: dict[str, bool], traced: tuple[str, ...]) -> None:
@@ -145,31 +179,21 @@ def refuse_untraced_gradients(needed: dict[str, bool], traced: tuple[str, ...]) 
             )
 
 
-class _Call(NamedTuple):
-    """What backward needs besides tensors."""
-
-    fused: FusedLoss
-    names: tuple[str, ...]  # of the user's tensors
-    options: Any
-    backend: str
-    versions: memory.Versions | None
-    overwrites: bool
-
-
-def _save(ctx: Any, call: _Call, tensors: Tensors, result: Result) -> None:
+def _save(ctx: Any, call: Any, tensors: Tensors, result: Result, guess: Any) -> None:
     """Save the user's own tensors, and no converted copies: a change in place shows in those."""
-    has_pivots = call.fused.loss.keeps_state and tensors["target"].is_floating_point()
-    pivots = result.prediction if has_pivots else None
-    ctx.save_for_backward(*tensors.values(), result.state, pivots, result.row_loss)
-    ctx.call = call
+    _, state, _, pivots, _, row_loss = result
+    if pivots is not None and not ("target" in tensors and tensors["target"].is_floating_point()):
+        pivots = None
+    ctx.save_for_backward(*tensors.values(), state, pivots, row_loss)
+    ctx.call = call, tuple(tensors), guess
 
 
 class _KernelFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, sample_weight: Tensor | None, arguments: Any) -> Any:
-        call, tensors, run = arguments
-        result, ctx.guess = call.fused.loss.run_forward(*run)
-        _save(ctx, call, tensors, result)
+        call, tensors, problem, positions = arguments
+        result, guess = call[1].forward(problem, positions)
+        _save(ctx, call, tensors, result, guess)
         if result.nll is None:
             return result.loss
         stats = result.nll, result.prediction, result.entropy
@@ -182,7 +206,8 @@ class _KernelFunction(torch.autograd.Function):
         if grad_output is None:
             return None, None, None
         of_input, of_weights, _unused = ctx.needs_input_grad
-        return *_backward(ctx, grad_output, of_input, of_weights), None
+        grad, weights_grad = _backward(ctx, grad_output, of_input, of_weights)
+        return grad, weights_grad, None
 
 
 _apply = compat.direct_apply(_KernelFunction)
@@ -192,50 +217,47 @@ def _backward(
     ctx: Any, grad_output: Tensor, of_input: bool, of_weights: bool
 ) -> tuple[Tensor | None, Tensor | None]:
     """Return the gradients of the input and of the sample weights, as far as they are wanted."""
-    fused, names, options, backend, versions, _ = ctx.call
-    *given, state, pivots, row_loss = ctx.saved_tensors
-    tensors = dict(zip(names, given, strict=True))
+    (fused, plan, backend, options, versions), names, guess = ctx.call
+    saved, written = ctx.saved_tensors, None
     if versions:
         compat.untraced(memory.check_versions, versions)
-    caller: Any = "sharded" if getattr(options, "class_total", 0) else "logits"
-    route = dispatch.backward_route(caller, grad_output)
+    is_sharded = getattr(options, "class_total", 0)
+    route = dispatch.backward_route("sharded" if is_sharded else "logits", grad_output)
+    if guess is not None and route == KERNEL:
+        grad, is_right = guess.take(grad_output)
+        if is_right and not of_weights:
+            if not host.are_readable(*saved):  # whether the call fails must not depend on a guess
+                memory.require_readable(dict(zip(names, saved, strict=False)))
+            return fused.loss.as_input(grad, saved[0], options), None
+        written = None if grad is None else (grad, guess.grad_output)
 
+    tensors, (state, pivots, row_loss) = dict(zip(names, saved, strict=False)), saved[-3:]
     if route == FORMULA:
         if isinstance(options.divisor, Tensor) and state is not None and fused.loss.keeps_state:
             options = options._replace(divisor=row_math.inverse_of(state[-1]))
         return _formula_gradients(fused, tensors, options, grad_output, of_input, of_weights)
     grad = weights_grad = None
-    if of_weights:  # first, since the input may be overwritten
+    if of_weights:
         if fused.loss.keeps_state:
             inverse = state[-1]
         else:
-            placed = read_tensors(options, tensors["input"], traced=True)
+            placed = read_tensors(options, saved[0], traced=True)
             inverse = row_math.inverse_of(formula.divisor_of(fused.loss.check(tensors, placed)[0]))
         weights = tensors["sample_weight"]
         weights_grad = formula.sample_weight_gradient(weights, row_loss, inverse, grad_output)
     if of_input and route == OPERATOR:
         grad = fused.gradient_by_operator(tensors, options, backend, (state, pivots), grad_output)
-    elif of_input and torch.compiler.is_dynamo_compiling():  # compiled autograd, over shards
-        grad = compat.untraced(_kernel_gradient, ctx, tensors, (state, pivots), grad_output)
     elif of_input:
-        grad = _kernel_gradient(ctx, tensors, (state, pivots), grad_output)
+        if plan is None:  # forward took the operator
+            plan = CallPlan(fused.loss, pick(backend, saved[0].device))
+            options = read_tensors(options, saved[0])
+        overwrite = plan.overwrites and not compat.is_graph_retained()
+        arguments = tensors, options, (state, pivots), grad_output, written, overwrite
+        # Shards take the kernel's route under compiled autograd too.
+        grad = (
+            compat.untraced(plan.backward, *arguments) if is_sharded else plan.backward(*arguments)
+        )
     return grad, weights_grad
-
-
-def _kernel_gradient(ctx: Any, tensors: Tensors, saved: Any, grad_output: Tensor) -> Tensor:
-    fused, _, options, backend, _, overwrites = ctx.call
-    input, guessed, written = tensors["input"], ctx.guess, None
-    memory.require_readable(tensors)  # whether the call fails must not depend on a guess
-    if guessed is not None:
-        grad, is_right = guessed.take(grad_output)
-        if is_right:
-            return fused.loss.as_input(grad, input, options)
-        written = None if grad is None else (grad, guessed.grad_output)
-    if tensors_among(options):  # an operator has saved them unread
-        options = read_tensors(options, input)
-    overwrite = overwrites and not compat.is_graph_retained()
-    chosen = pick(backend, input.device)
-    return fused.loss.run_backward(tensors, options, chosen, saved, grad_output, written, overwrite)
 
 
 def _formula_gradients(

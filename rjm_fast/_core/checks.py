@@ -80,26 +80,29 @@ def check_target(
     ignore_index: int,
 ) -> Tensor:
     """Return the target of logits with this dtype and shape, as backends read it."""
-    kind = target.dtype
-    if kind is not torch.int64 or target.shape != positions:
-        check_target_shape(target, shape, positions, ignore_index)
-        if kind not in _INDEX_DTYPES:
-            return target if kind is dtype else target.to(real_dtype(dtype))
-        target = target.long()
-    return target.contiguous()
+    check_target_shape(target, shape, positions, ignore_index)
+    return as_target(target, dtype)
 
 
-def _as_reals(name: str, tensor: Tensor, like: Tensor) -> Tensor:
+def as_target(target: Tensor, dtype: torch.dtype) -> Tensor:
+    if target.dtype in _INDEX_DTYPES:
+        return target.long().contiguous()
+    return target if target.dtype is dtype else target.to(real_dtype(dtype))
+
+
+def as_reals(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    real = real_dtype(dtype)
+    return (tensor if tensor.dtype is real else tensor.to(real)).contiguous()
+
+
+def _check_reals(name: str, tensor: Tensor, like: Tensor) -> Tensor:
     check_device(name, tensor, like.device)
-    real = real_dtype(like.dtype)
-    if tensor.dtype is not real:
-        check_float(name, tensor)
-        tensor = tensor.to(real)
-    return tensor.contiguous()
+    check_float(name, tensor)
+    return as_reals(tensor, like.dtype)
 
 
 def check_weight(weight: Tensor, classes: int, like: Tensor) -> Tensor:
-    weight = _as_reals("weight", weight, like)
+    weight = _check_reals("weight", weight, like)
     if weight.shape != (classes,):
         raise ValueError(
             f"weight must have one value a class, shape ({classes},), got {tuple(weight.shape)}"
@@ -108,7 +111,7 @@ def check_weight(weight: Tensor, classes: int, like: Tensor) -> Tensor:
 
 
 def check_sample_weight(weights: Tensor, positions: Sequence[int], like: Tensor) -> Tensor:
-    weights = _as_reals("sample_weight", weights, like)
+    weights = _check_reals("sample_weight", weights, like)
     if weights.shape != positions and (positions or weights.shape != (1,)):
         raise ValueError(
             f"sample_weight must have one value a position, shape {tuple(positions)}, got "
@@ -129,8 +132,6 @@ def check_no_group(process_group: object, class_range: object) -> None:
 
 def check_logits_shape(shape: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
     """Return the number of classes, and the shape without them."""
-    if len(shape) == 2:
-        return shape[1], (shape[0],)
     if not shape:
         raise ValueError("input must have shape (C), (N, C) or (N, C, d1, ...), got a 0-d tensor")
     return (shape[0], ()) if len(shape) == 1 else (shape[1], (shape[0], *shape[2:]))
@@ -148,21 +149,34 @@ def name_tensors(input: Any, target: Any, weight: Any, sample_weight: Any) -> di
 def check_problem(
     tensors: Mapping[str, Tensor], options: Options
 ) -> tuple[Problem, tuple[int, ...]]:
-    """Return the problem of dense tensors, and the caller's shape of one value a row."""
+    """Check dense tensors, and return what `as_problem` does."""
     input, target = tensors["input"], tensors["target"]
-    weight, sample_weight = tensors.get("weight"), tensors.get("sample_weight")
-    shape, dtype = input.shape, input.dtype
     check_device("target", target, input.device)
     check_float("input", input)
-    classes, positions = check_logits_shape(shape)
+    classes, positions = check_logits_shape(input.shape)
     check_classes("input", options.class_total or classes, 0 in positions)
-    check_magnitudes(options, dtype)
-    target = check_target(target, dtype, shape, positions, options.ignore_index)
-    if weight is not None:
-        weight = check_weight(weight, classes, input)
-    if sample_weight is not None:
-        sample_weight = check_sample_weight(sample_weight, positions, input)
-    if not 2 <= len(shape) <= 3:
+    check_magnitudes(options, input.dtype)
+    check_target_shape(target, input.shape, positions, options.ignore_index)
+    converted = dict(tensors)
+    if "weight" in tensors:
+        converted["weight"] = check_weight(tensors["weight"], classes, input)
+    if "sample_weight" in tensors:
+        converted["sample_weight"] = check_sample_weight(tensors["sample_weight"], positions, input)
+    return as_problem(converted, options)
+
+
+def as_problem(tensors: Mapping[str, Tensor], options: Options) -> tuple[Problem, tuple[int, ...]]:
+    """Return the problem of checked tensors, and the caller's shape of one value a row."""
+    input, target = tensors["input"], tensors["target"]
+    shape, weight, sample_weight = input.shape, None, None
+    dims = len(shape)
+    positions = (shape[0],) if dims == 2 else check_logits_shape(shape)[1]
+    target = target.contiguous() if target.dtype is torch.int64 else as_target(target, input.dtype)
+    if "weight" in tensors:
+        weight = as_reals(tensors["weight"], input.dtype)
+    if "sample_weight" in tensors:
+        sample_weight = as_reals(tensors["sample_weight"], input.dtype)
+    if not 2 <= dims <= 3:
         input = as_rows(input)
         target = as_rows(target) if target.is_floating_point() else _one_a_row(target, positions)
         sample_weight = None if sample_weight is None else _one_a_row(sample_weight, positions)

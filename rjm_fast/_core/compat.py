@@ -106,10 +106,19 @@ def is_transformed(tensors: Iterable[Any]) -> bool:
     """Whether ``torch.func`` is active, or one of the values is a dual tensor."""
     if _in_function_transform():
         return True
-    if _SEES_DUAL_LEVEL and forward_ad._current_level < 0:
+    if not is_in_forward_mode():
         return False
     # The level is shared by all threads, so it does not say that these tensors have tangents.
     return is_dynamo_compiling() or any(has_tangent(tensor) for tensor in tensors)
+
+
+def is_plain_eager() -> bool:
+    """Whether nothing traces or transforms a call, whichever tensors it has."""
+    return not (is_tracing() or _in_function_transform() or is_in_forward_mode())
+
+
+def is_in_forward_mode() -> bool:
+    return not _SEES_DUAL_LEVEL or forward_ad._current_level >= 0
 
 
 def has_tangent(value: object) -> bool:
@@ -117,9 +126,14 @@ def has_tangent(value: object) -> bool:
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """Return ``function.apply`` less its handling of ``torch.func``, which costs microseconds."""
+    """Return ``function.apply`` less the Python around its two passes, which costs microseconds.
+
+    That serves ``torch.func``, and the other spellings of ``backward``.
+    """
     if not PRESENT["_C._FunctionBase.apply"]:
         return function.apply
+    if node := getattr(function, "_backward_cls", None):
+        node.apply = function.backward
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 

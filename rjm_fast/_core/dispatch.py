@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import _backends
+from .._backends import host
 from .._backends.native import BackendUnavailableError
 from . import checks, compat, memory
 
@@ -117,7 +118,10 @@ def _refuse_named_backend(name: str, opaque: Tensor) -> None:
 
 
 def backward_route(caller: Caller, grad_output: Tensor) -> Route:
-    if torch.is_grad_enabled() or compat.is_transformed((grad_output,)):
+    differentiates = torch.is_grad_enabled()
+    if not differentiates and compat.is_plain_eager() and host.are_readable(grad_output):
+        return KERNEL  # for every caller, as the table has it
+    if differentiates or compat.is_transformed((grad_output,)):
         context = "other derivatives"
     elif compat.is_tracing():
         context = "other derivatives" if compat.is_wrapper(grad_output) else "traced"

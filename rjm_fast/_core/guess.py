@@ -8,6 +8,7 @@ computes the gradient again, to the same bits.
 from __future__ import annotations
 
 import math
+import operator
 import weakref
 from collections.abc import Hashable
 
@@ -63,13 +64,37 @@ class History:
 
 
 class Guess:
-    """One call's guess, and the gradient that forward wrote for it, if it did."""
+    """One call's guess, and the gradient that forward writes for it if that should pay."""
 
     __slots__ = ("__weakref__", "grad_output", "held", "history", "made_after")
 
-    def __init__(self, history: History) -> None:
-        self.history, self.grad_output, self.made_after = history, history.guess, _backward_passes
+    def __init__(self, logits: Tensor, backend: Backend) -> None:
+        kind = logits.dtype, logits.shape[1:2]
+        self.history = history = histories.get(kind) or _new_history(kind)
+        pays = history.misses < _MOST_MISSES
+        if not is_on_host(logits):
+            if _is_capturing(logits):  # a graph keeps its guess for good, and only 1 will last
+                history.collect()
+                pays = history.always_one is True
+            pays = pays and backend.skips_right_guess
+        self.grad_output, self.made_after = history.guess, _backward_passes
         self.held: list[Tensor] = []  # at most one, handed over once: whoever gets it may change it
+        if pays:
+            device = logits.get_device()
+            holder = holders[device]() if device in holders else None
+            if holder is None or not holder.held or holder.gives_way_to(logits):
+                holders[device] = weakref.ref(self)
+                self.held.append(backend.new_gradient(logits))
+
+    def gives_way_to(self, logits: Tensor) -> bool:
+        """However many losses wait for backward, only one on a device holds a gradient.
+
+        The first keeps it, unless it is smaller or a backward pass has gone by without it.
+        """
+        is_smaller = any(grad.nbytes < logits.nbytes for grad in self.held)
+        if is_smaller or self.made_after != _backward_passes:
+            self.held.clear()
+        return not self.held
 
     def take(self, grad_output: Tensor) -> tuple[Tensor | None, bool]:
         """Return the gradient, and whether the host can tell without a sync that it is right."""
@@ -92,47 +117,14 @@ holders: dict[int, weakref.ref[Guess]] = {}  # by device: the one guess that may
 _backward_passes = 0
 
 
-def is_on_host(tensor: Tensor) -> bool:
-    return tensor.is_cpu
+is_on_host = operator.attrgetter("is_cpu")
 
 
 def _is_capturing(tensor: Tensor) -> bool:
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
-def make(logits: Tensor, backend: Backend) -> tuple[Guess, Tensor | None]:
-    """Return a reduced loss's guess, and a gradient for forward to write if that should pay."""
-    kind = logits.dtype, logits.shape[1:2]
-    history = histories.get(kind)
-    if history is None:
-        if len(histories) >= _MOST_HISTORIES:
-            histories.clear()
-        history = histories[kind] = History()
-    pays = history.misses < _MOST_MISSES
-    if not is_on_host(logits):
-        if _is_capturing(logits):  # a graph keeps its guess for good, and only 1 is sure to last
-            history.collect()
-            pays = history.always_one is True
-        pays = pays and backend.skips_right_guess
-    guess = Guess(history)
-    if not (pays and _becomes_holder(guess, logits)):
-        return guess, None
-    grad = backend.new_gradient(logits)
-    guess.held.append(grad)
-    return guess, grad
-
-
-def _becomes_holder(guess: Guess, logits: Tensor) -> bool:
-    """However many losses wait for backward, only one on a device holds a gradient.
-
-    The first keeps it, unless it is smaller or a backward pass has gone by without it.
-    """
-    device = logits.get_device()
-    holder = holders[device]() if device in holders else None
-    if holder is not None and holder.held:
-        is_larger = all(grad.nbytes >= logits.nbytes for grad in holder.held)
-        if is_larger and holder.made_after == _backward_passes:
-            return False
-        holder.held.clear()
-    holders[device] = weakref.ref(guess)
-    return True
+def _new_history(kind: Hashable) -> History:
+    if len(histories) >= _MOST_HISTORIES:
+        histories.clear()
+    return histories.setdefault(kind, History())

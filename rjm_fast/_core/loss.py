@@ -1,4 +1,4 @@
-"""What makes one fused loss differ from another, and its two passes on a backend's kernels."""
+"""What makes one fused loss differ from another."""
 
 from __future__ import annotations
 
@@ -10,24 +10,19 @@ import torch
 from torch import Tensor
 
 from .._backends.interface import (
-    NO_EXTRAS,
-    Backend,
     Extras,
-    Launch,
     Options,
     Outputs,
     Problem,
     Result,
-    Stage,
     new_result,
     real_dtype,
     state_size,
 )
-from . import checks, formula, guess, memory
+from . import checks, formula
 
-Tensors = Mapping[
-    str, Tensor
-]  # those that the user gave, by their names, in the order of `tensors`
+# Those that the user gave, by their names, in the order of `Loss.tensors`.
+Tensors = Mapping[str, Tensor]
 Shape = tuple[int, ...]
 
 
@@ -44,8 +39,13 @@ class Loss(abc.ABC):
     def check(self, tensors: Tensors, options: Any) -> tuple[Any, Shape]:
         """Return the problem of dense tensors, and the shape of the unreduced loss.
 
-        It raises `TypeError` or `ValueError`, must be traceable, and runs again in backward.
+        It raises `TypeError` or `ValueError`, and must be traceable. Whether it raises may depend
+        only on what `host.structure` sees, since it runs once for each structure.
         """
+
+    def convert(self, tensors: Tensors, options: Any) -> tuple[Any, Shape]:
+        """Do as `check`, for a structure that has passed it."""
+        return self.check(tensors, options)
 
     @abc.abstractmethod
     def formula(self, problem: Any, extras: Extras) -> Outputs:
@@ -64,82 +64,15 @@ class Loss(abc.ABC):
         """Give the gradient of the problem's logits the shape of the user's."""
         return grad if grad.shape == input.shape else grad.reshape(input.shape)
 
-    def check_saved(
-        self, problem: Any, positions: Shape, state: Tensor | None, pivots: Tensor | None
+    def convert_saved(
+        self, problem: Any, state: Tensor | None, pivots: Tensor | None
     ) -> tuple[Tensor | None, Tensor | None]:
-        """Return what forward saved, once it is safe for a kernel."""
+        """Return what forward saved, as backward's kernel takes it."""
         return None, None
 
     def lay_out(self, grad_output: Tensor) -> Tensor:
         """Give an unreduced loss's grad_output the strides that the kernels take."""
         return grad_output.contiguous()
-
-    def run_forward(
-        self,
-        problem: Any,
-        positions: Shape,
-        extras: Extras,
-        backend: Backend,
-        may_guess: bool,
-        with_state: bool,
-    ) -> tuple[Result, guess.Guess | None]:
-        """Run forward and, if its grad_output can be guessed, backward in the same step."""
-        guessed = grad = None
-        if may_guess and problem.options.reduce:  # one value a row does not repeat
-            guessed, grad = guess.make(problem.logits, backend)
-        if not with_state and self.keeps_state:
-            # A right guess never reads the state, and a wrong one can repeat the step instead.
-            with_state = backend.needs_state or (may_guess and grad is None)
-        result = self.new_result(problem, extras, positions, with_state)
-        if guessed is None or grad is None:
-            backend.run(Launch(Stage.FORWARD, problem, *result))
-        else:
-            backend.run(Launch(Stage.STEP, problem, *result, None, grad, guessed.grad_output))
-        return result, guessed
-
-    def run_backward(
-        self,
-        tensors: Tensors,
-        options: Any,
-        backend: Backend,
-        saved: tuple[Tensor | None, Tensor | None],
-        grad_output: Tensor,
-        guessed: tuple[Tensor, float] | None = None,
-        overwrite: bool = False,
-    ) -> Tensor:
-        """Return the input's gradient. `guessed` is one that was written for some grad_output.
-
-        Hooks, a compiled graph and writes to ``.data`` can each have changed a tensor's shape,
-        dtype or strides since forward, so all are checked again.
-        """
-        try:
-            problem, positions = self.check(tensors, options)
-        except (TypeError, ValueError) as error:
-            raise RuntimeError(f"a tensor must still be as forward saw it: {error}") from error
-        logits = problem.logits
-        dtype, device = logits.dtype, logits.device
-        state, pivots = self.check_saved(problem, positions, *saved)
-        by_row = grad_output.dim() > 0
-        shape = positions if by_row else ()
-        checks.check_saved("grad_output", grad_output, shape, real_dtype(dtype), device)
-        if by_row:
-            grad_output = self.lay_out(grad_output)
-
-        assumed = None
-        if guessed is not None:
-            grad, assumed = guessed
-            checks.check_saved("input", logits, grad.shape, grad.dtype, grad.device)
-        elif overwrite and not memory.overlaps_itself(logits):
-            torch.autograd.graph.increment_version(logits)
-            grad = logits.detach()
-        else:
-            grad = backend.new_gradient(logits)
-        if state is None and self.keeps_state:
-            result = self.new_result(problem, NO_EXTRAS, positions, backend.needs_state)
-            backend.run(Launch(Stage.STEP, problem, *result, None, grad, grad_output))
-        else:
-            backend.backward(problem, state, pivots, grad, grad_output, assumed)
-        return self.as_input(grad, tensors["input"], options)
 
 
 class SoftmaxLoss(Loss):
@@ -149,21 +82,16 @@ class SoftmaxLoss(Loss):
     options_type = Options
     keeps_state = True
     check = staticmethod(checks.check_problem)
+    convert = staticmethod(checks.as_problem)
     formula = staticmethod(formula.evaluate)
     new_result = staticmethod(new_result)
 
-    def check_saved(
-        self, problem: Problem, positions: Shape, state: Tensor | None, pivots: Tensor | None
+    def convert_saved(
+        self, problem: Problem, state: Tensor | None, pivots: Tensor | None
     ) -> tuple[Tensor | None, Tensor | None]:
         if state is None:
             return None, None
-        real, device = real_dtype(problem.logits.dtype), problem.logits.device
-        checks.check_saved("the saved state", state, (state_size(problem),), real, device)
-        memory.require_readable({"the saved state": state})
-        if problem.target.dtype is torch.int64:
-            return state.contiguous(), None
-        if pivots is None:
-            raise RuntimeError("target must still hold class indices, got probabilities")
-        checks.check_saved("the saved pivots", pivots, positions, torch.int64, device)
-        memory.require_readable({"the saved pivots": pivots})
-        return state.contiguous(), pivots.contiguous()
+        if (size := state_size(problem)) != state.numel():  # no structure shows this
+            raise RuntimeError(f"the saved state must still have {size} values, got {len(state)}")
+        indexed = pivots is None or problem.target.dtype is torch.int64
+        return state.contiguous(), None if indexed else pivots.contiguous()  # type: ignore[union-attr]

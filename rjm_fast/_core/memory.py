@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
+from .._backends import host
 from . import compat
 
 
@@ -24,15 +25,16 @@ def is_readable(name: str, tensor: Tensor) -> bool:
     Raises:
         RuntimeError: They should, but its storage has been freed or shrunk.
     """
-    if type(tensor) is not Tensor and not compat.has_own_storage(tensor):
+    if tensor is not None and host.are_readable(tensor):
+        return True
+    if not compat.has_own_storage(tensor):
         return False
     try:
         held = tensor.untyped_storage().nbytes()
-        span = tensor.nbytes if tensor.is_contiguous() else _span_bytes(tensor)
+        span = _span_bytes(tensor)
     except RuntimeError:  # sparse, batched or lazy
         return False
-    offset = tensor.storage_offset()
-    needed = span + offset * tensor.itemsize if offset else span
+    needed = span + tensor.storage_offset() * tensor.itemsize
     if span and held < needed and not compat.is_zero_tensor(tensor):
         raise RuntimeError(
             f"{name} needs {needed} bytes of storage and has {held}: its storage was freed or "
@@ -77,6 +79,8 @@ def may_overwrite(logits: Tensor) -> bool:
     Nodes that are made later run before the loss's own, so only earlier ones matter. The version
     counter would not protect those that saved the logits through hooks, or reach them by closure.
     """
+    if compat.is_tracing() or compat.has_saved_tensor_hooks() or not isinstance(logits, Tensor):
+        return False
     return compat.is_fresh_and_unshared(logits) and not overlaps_itself(logits)
 
 

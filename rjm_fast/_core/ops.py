@@ -17,6 +17,7 @@ from .._backends.interface import Extras
 from . import compat, guess, memory, schema
 from .loss import Loss
 from .options import read_tensors, tensors_among
+from .plan import CallPlan
 
 # A compiled graph cannot hand a buffer from forward to backward and let backward correct it: the
 # compiler would copy it. So what forward has for backward goes round the graph. It is filed under
@@ -67,12 +68,11 @@ class Operators:
         input, hooked = tensors["input"], compat.has_saved_tensor_hooks()
         memory.require_readable(tensors)
         problem, positions = self._loss.check(tensors, read_tensors(options, input))
-        # Inductor's CUDA graphs refuse memory that outlives a graph and is none of its results.
-        may_guess = named["may_guess"] and input.is_cpu and not hooked
         backend = pick(named["backend"], input.device)
-        result, guessed = self._loss.run_forward(
-            problem, positions, extras_of(named), backend, may_guess, with_state=True
-        )
+        plan = CallPlan(self._loss, backend, extras_of(named), with_state=True)
+        # Inductor's CUDA graphs refuse memory that outlives a graph and is none of its results.
+        plan.may_guess = named["may_guess"] and options.reduce and input.is_cpu and not hooked
+        result, guessed = plan.forward(problem, positions)
         assert result.state is not None
         if guessed is not None:
             _guesses[result.state.untyped_storage()] = guessed
@@ -98,8 +98,8 @@ class Operators:
                     return self._loss.as_input(grad, input, options)
                 written = grad, guessed.grad_output
         saved = state if state.numel() else None, named["pivots"]
-        backend = pick(named["backend"], input.device)
-        return self._loss.run_backward(tensors, options, backend, saved, grad_output, written)
+        plan = CallPlan(self._loss, pick(named["backend"], input.device))
+        return plan.backward(tensors, options, saved, grad_output, written)
 
     def _fake_backward(self, tensors: Any, options: Any, named: Any) -> Tensor:
         problem, _ = self._loss.check(tensors, schema.with_stand_ins(options))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 from collections.abc import Callable, Mapping
 from typing import Any, Final, NamedTuple, TypedDict, TypeVar
@@ -20,7 +21,7 @@ COUNTED_STATS: Final = "_counted"
 
 Check = Callable[[str, Any], Any]  # of a name and a value: it raises, or returns the value to use
 AnyOptions = TypeVar("AnyOptions", bound=tuple[Any, ...])  # a loss's named tuple of options
-_PLAIN_TYPES = frozenset((bool, int, float, type(None)))
+_PLAIN_TYPES = frozenset((bool, int, float, str, type(None)))
 
 
 def describe(value: object) -> str:
@@ -36,9 +37,13 @@ def _as_scalar_tensor(name: str, value: Any) -> Tensor | None:
         value = torch.as_tensor(value)
     if not isinstance(value, Tensor):
         return None
-    if name == "normalizer" and value.shape == (1,):  # as DataParallel hands a count over
+    if (
+        value.dim() == 1 and name == "normalizer" and len(value) == 1
+    ):  # as DataParallel hands a count over
         value = value[0]
-    has_tangent = not compat.is_tracing() and compat.has_tangent(value)
+    has_tangent = (
+        compat.is_in_forward_mode() and not compat.is_tracing() and compat.has_tangent(value)
+    )
     if value.dim() != 0 or value.is_complex() or value.requires_grad or has_tangent:
         raise ValueError(
             f"{name} must be a number or a real 0-d tensor without gradient, got {describe(value)}"
@@ -74,13 +79,20 @@ def read_if_free(name: str, value: Any) -> Any:
 
 
 def in_range(lowest: float, highest: float, description: str) -> Check:
-    """Return the check of a number. It lets a 0-d tensor through, for `read_tensors` to judge."""
+    """Return the check of a number, or of a 0-d tensor.
+
+    A tensor is left for `read_tensors` on a GPU, in a trace, and where a checkpoint reads it twice.
+    """
 
     def check(name: str, value: Any) -> Any:
         if type(value) is not float:
-            if (tensor := _as_scalar_tensor(name, value)) is not None:
+            tensor = _as_scalar_tensor(name, value)
+            if tensor is None:
+                value = check_number(name, value)
+            elif _is_free_to_read(name, tensor) and not compat.has_saved_tensor_hooks():
+                value = float(tensor)
+            else:
                 return tensor
-            value = check_number(name, value)
         if not lowest <= value <= highest:
             raise ValueError(f"{name} must be {description}, got {value}")
         return value
@@ -276,6 +288,31 @@ def check_reduction(reduction: Any, normalizer: Any) -> tuple[bool, Any]:
     return reduction == "sum", 1.0
 
 
+def remembered(check: Callable[..., AnyOptions]) -> Callable[..., AnyOptions]:
+    """Cache a check of options by their values, as long as those are plain and come by position."""
+    known: dict[tuple[Any, ...], AnyOptions] = {}
+
+    @functools.wraps(check)
+    def recall(*values: Any, **named: Any) -> AnyOptions:
+        if named or is_dynamo_compiling():
+            return check(*values, **named)
+        key = values, *map(type, values)  # -100.0 equals -100, and is no ignore_index
+        try:
+            options = known.get(key)
+        except TypeError:  # a list, say, which the check will name
+            options = None
+        if options is None:
+            options = check(*values)
+            if _PLAIN_TYPES.issuperset(key[1:]):
+                if len(known) >= 256:
+                    known.clear()
+                known[key] = options
+        return options
+
+    return recall
+
+
+@remembered
 def check_options(
     ignore_index: Any = -100,
     reduction: Any = "mean",

@@ -168,6 +168,9 @@ class ShardedBackend(Backend):
     def compile(self, plan: Plan) -> Launcher:
         return self.run
 
+    def launcher(self, launch: Launch) -> Launcher:
+        return self.run  # also for no logits, since the other ranks may have some
+
     def run(self, launch: Launch) -> None:
         stage, problem, *_ = launch
         if stage is not Stage.BACKWARD:

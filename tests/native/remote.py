@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 from torch import Tensor
 
-from rjm_fast._backends import loss_records, record
+from rjm_fast._backends import host, loss_records, record
 from rjm_fast._backends.counting import target_range_error
 from rjm_fast._backends.interface import Backend, Stage
 
@@ -59,21 +59,21 @@ class RemoteBackend(Backend):
 
         def launch_other(launch):
             if not loss_records.is_written(launch):
-                self.exchange(launch, other.format, *other.fields_of(launch))
+                self.exchange(launch, other.format, other.fields_of(launch))
 
         return launch_other if other else self.launch
 
     def launch(self, launch):
-        fields = record.tensors_of(launch), record.numbers_of(launch)
-        failed, bad_target = self.exchange(launch, record.RECORD, *fields)
+        failed, bad_target = self.exchange(launch, record.FORMAT, record.fields_of(launch))
         if failed:
             logits, _, _, options, _ = launch.problem
             classes = options.class_total or logits.shape[1]
             raise target_range_error(bad_target, classes, options.ignore_index)
 
-    def exchange(self, launch, layout, tensors, numbers):
+    def exchange(self, launch, layout, fields):
         """Have the child serve a launch; return the integers that its handler gave."""
-        tensors = [x if isinstance(x, Tensor) else None for x in tensors]
+        tensors = [x if isinstance(x, Tensor) else None for x in fields[: layout.count(b"a")]]
+        packed = host.pack(layout, fields)
         outputs = [launch.grad]
         if launch.stage is not Stage.BACKWARD:
             outputs += [launch.loss, launch.state, launch.nll, launch.prediction, launch.sums]
@@ -83,8 +83,8 @@ class RemoteBackend(Backend):
         slots = [0 if x is None else spans.index(_span(x)) + 1 for x in tensors]
 
         try:
-            self._send(struct.pack("=3q", layout.size, len(slots), len(spans)))
-            self._send(layout.pack(*slots, *numbers))
+            self._send(struct.pack("=3q", len(packed), len(slots), len(spans)))
+            self._send(struct.pack(f"={len(slots)}Q", *slots), packed[8 * len(slots) :])
             for address, size in spans:
                 self._send(struct.pack("=2q", size, address % 64), ctypes.string_at(address, size))
             self.process.stdin.flush()

@@ -6,6 +6,7 @@ import torch
 
 import rjm_fast
 from rjm_fast import _backends
+from rjm_fast._core import autograd
 
 from ..reference import assert_close, expect
 
@@ -36,14 +37,19 @@ class Driver:
         self.backend = _backends.pick(self.name, torch.empty(0, device=self.device).device)
         monkeypatch.setattr(self.backend, "name", self.name)  # backward finds it by that
         self.launches = []
-        run = type(self.backend).run
+        launcher_of = type(self.backend).launcher
 
-        def counted_run(backend, launch):
-            if backend is self.backend:
+        def counting_launcher(backend, first):
+            launcher = launcher_of(backend, first)
+
+            def counted(launch):
                 self.launches.append(launch.stage)
-            run(backend, launch)
+                launcher(launch)
 
-        monkeypatch.setattr(type(self.backend), "run", counted_run)
+            return counted if backend is self.backend else launcher
+
+        monkeypatch.setattr(type(self.backend), "launcher", counting_launcher)
+        autograd.plans.clear()
 
     def loss(self, logits, target, **options):
         return rjm_fast.rjm_loss(logits, target, backend=self.name, **options)
