@@ -28,14 +28,15 @@ def test_check_passes(capsys):
 
 @pytest.mark.usefixtures("cpu_backends_only")
 def test_check_fails_on_a_slightly_wrong_gradient(capsys, monkeypatch):
-    run = CpuBackend.run
+    run = CpuBackend.launch
 
     def wrong(backend, launch):
         run(backend, launch)
         if launch.grad is not None:
             launch.grad.mul_(1.0001)
 
-    monkeypatch.setattr(CpuBackend, "run", wrong)
+    monkeypatch.setattr(CpuBackend, "launch", wrong)
+    monkeypatch.setattr(_backends.load("cpu"), "launchers", {})
     assert _cli.main(["check"]) == 1
     assert "MISMATCH 67 x 10, float32, default: gradient" in capsys.readouterr().out
 
