@@ -184,20 +184,23 @@ def _locate(input: Tensor, group: Any, class_range: Any) -> sharded.Shard:
     return sharded.locate(group, class_range, classes, input.device)
 
 
-def _on_shard(options: Options, shard: sharded.Shard | None) -> tuple[Options, Join | None]:
+def _on_shard(
+    options: Options, extras: Extras, shard: sharded.Shard | None
+) -> tuple[Options, Join | None]:
     if shard is None:
         return options, None
 
     def join(problem: Problem, local: Backend) -> tuple[Problem, Backend]:
-        agreed, backend, _ = sharded.join(problem, shard, local)
+        settings = {"return_stats": "all" if extras.entropy else extras.stats}
+        agreed, backend, _ = sharded.join(problem, shard, local, settings)
         return problem._replace(options=agreed), backend
 
     return options._replace(class_start=shard.start, class_total=shard.total), join
 
 
 def _local_loss(tensors: dict[str, Any], given: dict[str, Any], shard: sharded.Shard | None) -> Any:
-    options, join = _on_shard(for_kernels(given), shard)
     extras, inplace = extras_of(given["return_stats"]), given.get("inplace_backward", False)
+    options, join = _on_shard(for_kernels(given), extras, shard)
     outputs = SOFTMAX.apply(tensors, options, extras, given["backend"], inplace, join)
     return with_stats(outputs, extras, tensors["target"], options.ignore_index, 1, shard)
 
@@ -402,7 +405,7 @@ def _step(
     out: Tensor | None,
     shard: sharded.Shard | None,
 ) -> tuple[Any, Tensor]:
-    input, (options, join) = tensors["input"], _on_shard(options, shard)
+    input, (options, join) = tensors["input"], _on_shard(options, extras, shard)
     touched = tensors | tensors_among(options)
     route = dispatch.forward_route("sharded" if join else "step", touched, backend)
     if out is not None:

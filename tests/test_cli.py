@@ -55,6 +55,9 @@ def test_bench(capsys):
     [
         (["8"], "rows and classes"),
         (["8", "five"], "positive integer, got 'five'"),
+        (["1,024", "50"], "write 1024 50 or 1024x50"),
+        (["1000000x1000000"], "too large: timing it beside cross entropy needs about 18,626.5 GiB"),
+        ([str(10**20), "50"], "too large"),
         (["8", "5", "--device", "abacus"], "cannot use 'abacus'"),
         (["8", "5", "--device", "cpu", "--backend", "cuda"], "'cuda' cannot run on cpu"),
     ],

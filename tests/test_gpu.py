@@ -1,5 +1,7 @@
 """What only a GPU can show. The conformance suite runs on one too, under the same marker."""
 
+import warnings
+
 import pytest
 import torch
 
@@ -19,22 +21,32 @@ on_each_gpu_backend = pytest.mark.parametrize(
 SHAPES = [*MAIN_SHAPES, (2, 300_007)]
 
 
+def set_sync_debug_mode(mode):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        torch.cuda.set_sync_debug_mode(mode)
+
+
 @pytest.fixture
 def no_syncs():
     def forbid():
         torch.cuda.synchronize()
-        torch.cuda.set_sync_debug_mode("error")
+        set_sync_debug_mode("error")
 
     yield forbid
-    torch.cuda.set_sync_debug_mode("default")
+    set_sync_debug_mode("default")
 
 
-@pytest.mark.filterwarnings("error")
-def test_auto_passes_its_trial_and_then_never_syncs(no_syncs):
+# Only our own warnings: a backend that is given up, or the fallback.
+@pytest.mark.filterwarnings("error:rjm_fast")
+def test_auto_passes_its_trial_even_where_syncs_are_errors(no_syncs, monkeypatch):
+    monkeypatch.setattr(_backends, "_picked", {})
     logits, target, _ = make_case((5, 1003), device="cuda")
-    assert_close(rjm_fast.rjm_loss(logits, target), expect(logits, target).loss)
     no_syncs()
-    rjm_fast.rjm_loss(logits, target)
+    losses = [rjm_fast.rjm_loss(logits, target) for _ in range(2)]
+    set_sync_debug_mode("default")
+    for loss in losses:
+        assert_close(loss, expect(logits, target).loss)
     expected = next(name for name in ("cuda", "triton") if name in rjm_fast.available_backends())
     assert _backends.name_behind_auto(logits.device) == expected
 
@@ -90,11 +102,9 @@ def test_both_passes_follow_a_side_stream(backend, shape):
 
 @on_each_gpu_backend
 def test_both_passes_follow_the_tensors_device(backend):
-    logits, target, _ = make_case((5, 1003), device="cuda:0")
+    """The last GPU is not the current one, if there are several."""
+    logits, target, _ = make_case((5, 1003), device=f"cuda:{torch.cuda.device_count() - 1}")
     backend.check(logits, target)
-    if torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
-    backend.check(logits.to("cuda:1"), target.to("cuda:1"))
     assert torch.cuda.current_device() == 0
 
 
@@ -103,20 +113,19 @@ def test_both_passes_follow_the_tensors_device(backend):
 def test_nothing_syncs(backend, no_syncs, name):
     logits, target, options = make_case((5, 1003), options=OPTIONS[name], device="cuda")
     head = make_head(options=OPTIONS[name], device="cuda")
+    options_of_head = {"linear_bias": head.bias, "backend": backend.name, "skip_ignored": False}
     if "reduction" not in options:
         options["normalizer"] = head.options["normalizer"] = torch.tensor(7, device="cuda")
 
     def work():
-        loss = rjm_fast.linear_rjm_loss(
-            *head[:2], head.target, linear_bias=head.bias, backend=backend.name, **head.options
-        )
+        loss = rjm_fast.linear_rjm_loss(*head[:2], head.target, **options_of_head, **head.options)
         of_head = torch.autograd.grad((loss * 3).sum(), head.inputs)
         return backend.loss_and_grad(logits, target, 3.0, **options)[1], of_head
 
     work()
     no_syncs()
     grad, of_head = work()
-    torch.cuda.set_sync_debug_mode("default")
+    set_sync_debug_mode("default")
     assert_close(grad, expect(logits, target, 3.0, **options).grad)
     assert_close(of_head[1], unfused(head, 3.0)[1][1])
 

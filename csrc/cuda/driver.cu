@@ -33,23 +33,34 @@ Device::Device(int index, const TuningValues& tuning)
   };
   limits_ = {limit(cudaDevAttrMultiProcessorCount), limit(cudaDevAttrMaxThreadsPerBlock),
              limit(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
-  check(cudaSetDevice(index_), "selecting the device");
+  select();
   Kernels<DType::kFloat32>::probe();
+}
+
+// As torch does: setting a device that is current would replace the caller's context, such as a
+// green one, with the primary. A thread that has no context yet gets one with its first launch.
+void Device::select() const {
+  int current = -1;
+  check(cudaGetDevice(&current), "finding the current device");
+  if (current != index_) check(cudaSetDevice(index_), "selecting the device");
 }
 
 LaunchConfig Device::config(const Call& call) const {
   return choose_launch_config(with_inner_rows(call), tuning_, limits_);
 }
 
-void Device::run(const Call& call, uintptr_t stream) const {
+size_t Device::run(const Call& call, size_t workspace_bytes, uintptr_t stream) const {
   // In the order of DType.
   constexpr std::array kLaunchers = {
       Kernels<DType::kFloat32>::launch, Kernels<DType::kFloat64>::launch,
       Kernels<DType::kFloat16>::launch, Kernels<DType::kBFloat16>::launch};
-  // Even if it seems current: autograd's threads may not have bound its context yet.
-  check(cudaSetDevice(index_), "selecting the device");
-  kLaunchers.at(static_cast<size_t>(call.dtype))(with_inner_rows(call), config(call), limits_,
-                                                 reinterpret_cast<cudaStream_t>(stream));
+  const LaunchConfig chosen = config(call);
+  if (chosen.workspace_bytes <= workspace_bytes) {
+    select();
+    kLaunchers.at(static_cast<size_t>(call.dtype))(with_inner_rows(call), chosen, limits_,
+                                                   reinterpret_cast<cudaStream_t>(stream));
+  }
+  return chosen.workspace_bytes;
 }
 
 }  // namespace rjm

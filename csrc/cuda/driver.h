@@ -26,10 +26,13 @@ class Device {
   Device(int index, const TuningValues& tuning);
 
   LaunchConfig config(const Call& call) const;
-  // Neither waits nor allocates, so a CUDA graph can capture it.
-  void run(const Call& call, uintptr_t stream) const;
+  // Returns the bytes of workspace that the call needs, and launches it only if it has as many.
+  // It neither waits nor allocates, so a CUDA graph can capture it.
+  size_t run(const Call& call, size_t workspace_bytes, uintptr_t stream) const;
 
  private:
+  void select() const;
+
   int index_;
   LaunchTuning tuning_;
   DeviceLimits limits_;

@@ -37,10 +37,10 @@ PYBIND11_MODULE(_cuda_kernels, module) {
              return device.config(rjm::unpack_call(record));
            })
       .def("run", [](const rjm::Device& device, const py::bytes& record, uintptr_t workspace,
-                     uintptr_t stream) {
+                     size_t workspace_bytes, uintptr_t stream) {
         rjm::Call call = rjm::unpack_call(record);
         call.workspace = reinterpret_cast<void*>(workspace);
         const py::gil_scoped_release unlocked;  // a launch waits if the queue is full
-        device.run(call, stream);
+        return device.run(call, workspace_bytes, stream);
       });
 }

@@ -95,10 +95,9 @@ def _pick_named(name: str, device: torch.device) -> Backend:
 
 
 def _pick_best(device: torch.device) -> Backend:
-    candidates = _candidates(device)
-    return (
-        GuardedBackend(device, candidates) if device.type in GUARDED_DEVICES else next(candidates)
-    )
+    if device.type in GUARDED_DEVICES:
+        return GuardedBackend(device, lambda: _candidates(device))
+    return next(_candidates(device))
 
 
 def _candidates(device: torch.device) -> Iterator[Backend]:

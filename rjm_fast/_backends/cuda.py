@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._core import compat
-from . import record
+from . import gpu, record
 from .interface import Backend, Launch, Launcher, Plan
 from .native import BackendUnavailableError, import_extension
 
@@ -98,10 +98,9 @@ class CudaBackend(Backend):
     def refusal(self, device: torch.device) -> str | None:
         if device.type != "cuda":
             return "it takes CUDA tensors"
-        index = torch.cuda.current_device() if device.index is None else device.index
+        index = gpu.index_of(device)
         try:
-            with torch.cuda.device(index):
-                self._open(index)
+            self._open(index)
         except self._kernels.NoKernelImageError as error:
             major, minor = torch.cuda.get_device_capability(index)
             return (
@@ -109,25 +108,43 @@ class CudaBackend(Backend):
                 f"compute capability {major}.{minor} ({error}); {_remedy(major, minor)}"
             )
         except self._kernels.CudaError as error:
+            if not isinstance(reported := gpu.classified(error), gpu.KernelError):
+                raise reported from error  # a refusal is for good, and this may pass
             return f"it cannot open cuda:{index} ({error})"
         return None
 
     def _open(self, index: int) -> Any:
         if index not in self._devices:
-            self._devices[index] = self._kernels.Device(index, self.tuning)
+            with torch.cuda.device(index):
+                self._devices[index] = self._kernels.Device(index, self.tuning)
         return self._devices[index]
 
-    def compile(self, plan: Plan) -> Launcher:
-        return self.launch
+    def compile(self, plan: Any) -> Launcher:
+        if not isinstance(plan, Plan):
+            raise BackendUnavailableError(
+                f"backend 'cuda' has no kernel for the {plan.loss} loss; use 'auto' or 'triton'"
+            )
+        if refusal := self.refusal(plan.device):
+            raise BackendUnavailableError(f"backend 'cuda' cannot run on {plan.device}: {refusal}")
+        index = plan.device.index
+        run, cuda_error = self._open(index).run, self._kernels.CudaError
+        expected_bytes = 0  # of workspace: the last launch's, so that one call nearly always does
 
-    def launch(self, launch: Launch) -> None:
-        logits = launch.problem.logits
-        index, call = logits.get_device(), record.pack(launch)
-        # The module makes the device current; torch's guard puts the caller's back.
-        with torch.cuda.device(index):
-            device = self._open(index)
-            size = device.config(call).workspace_bytes
-            # Torch's allocator reuses it in stream order, and knows about graph capture.
-            workspace = logits.new_empty(size, dtype=torch.uint8) if size else None
-            address = 0 if workspace is None else workspace.data_ptr()
-            device.run(call, address, compat.current_cuda_stream(index))
+        def launch_kernels(launch: Launch) -> None:
+            nonlocal expected_bytes
+            call, stream = record.pack(launch), compat.current_cuda_stream(index)
+            size, address = expected_bytes, 0
+            while True:
+                if size:
+                    # Torch's allocator reuses it in stream order, and knows about graph capture.
+                    workspace = launch.problem.logits.new_empty(size, dtype=torch.uint8)
+                    address = workspace.data_ptr()
+                try:
+                    expected_bytes = needed = run(call, address, size, stream)
+                except cuda_error as error:
+                    raise gpu.classified(error) from error
+                if needed <= size:
+                    return
+                size = needed
+
+        return gpu.on_device(index, launch_kernels)

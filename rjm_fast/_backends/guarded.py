@@ -4,20 +4,27 @@ from __future__ import annotations
 
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
 from .._core import compat
 from .fallback import FallbackBackend
-from .interface import Backend, Launch, Launcher, Options, Plan, Problem
+from .gpu import KernelError
+from .interface import Backend, Launch, Launcher, Options, Problem
+from .native import BackendUnavailableError
 
 _TRIAL_SHAPE = (5, 1003)
 _TRIAL_TOLERANCE = 1e-4  # relative; ten times the documented bound, which both sides are held to
 
 
-class WrongResultError(RuntimeError):
-    """A backend has disagreed with the fallback."""
+def _read(values: torch.Tensor) -> list[float]:
+    """Wait on an event, as `set_sync_debug_mode("error")` would refuse a blocking copy."""
+    copy = values.to("cpu", non_blocking=True)
+    if values.is_cuda:
+        torch.cuda.current_stream(values.device).record_event().synchronize()
+    return copy.tolist()
 
 
 def _try_out(backend: Backend, device: torch.device) -> None:
@@ -31,17 +38,20 @@ def _try_out(backend: Backend, device: torch.device) -> None:
     for each in (backend, FallbackBackend()):
         grad = torch.full_like(logits, torch.nan)
         results.append((each.step(problem, grad).loss, grad))
-    for what, actual, expected in zip(("loss", "gradient"), *results, strict=True):
-        error = float((actual - expected).norm() / expected.norm())
+    errors = [(got - exact).norm() / exact.norm() for got, exact in zip(*results, strict=True)]
+    for what, error in zip(("loss", "gradient"), _read(torch.stack(errors)), strict=True):
         if not error <= _TRIAL_TOLERANCE:
-            raise WrongResultError(f"its {what} is off by a relative {error:.2g} in a small trial")
+            raise KernelError(f"its {what} is off by a relative {error:.2g} in a small trial")
 
 
 def _is_being_recorded(device: torch.device) -> bool:
     """Whether the trial's work, and its wait for the device, would end up in a graph."""
     if compat.is_jit_tracing() or torch.compiler.is_compiling():
         return True
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
 
 
 class GuardedBackend(Backend):
@@ -53,45 +63,71 @@ class GuardedBackend(Backend):
 
     name = "auto"
 
-    def __init__(self, device: torch.device, candidates: Iterator[Backend]) -> None:
+    def __init__(self, device: torch.device, candidates: Callable[[], Iterator[Backend]]) -> None:
         self._device, self._candidates, self._lock = device, candidates, threading.Lock()
-        self._proven: Backend | None = None
-        self._take_next()
+        self._proven: set[Backend] = set()
+        self._failed: set[Backend] = set()
+        self._take_best()
 
-    def _take_next(self) -> None:
-        self.current = next(self._candidates)
+    def _usable(self) -> Iterator[Backend]:
+        return (backend for backend in self._candidates() if backend not in self._failed)
+
+    def _take_best(self) -> None:
+        self.current = next(self._usable())
         self.skips_right_guess = self.current.skips_right_guess
 
     def describe(self) -> str:
         return self.current.describe()
 
-    def compile(self, plan: Plan) -> Launcher:
-        return self.launch
-
-    def launch(self, launch: Launch) -> None:
-        while not isinstance(backend := self.current, FallbackBackend):
+    def compile(self, plan: Any) -> Launcher:
+        if isinstance(self.current, FallbackBackend):  # the candidates would warn of it again
+            return self.current.run
+        for backend in self._usable():
+            if isinstance(backend, FallbackBackend):
+                break
             try:
-                if backend is not self._proven:
+                launcher = backend.compile(plan)
+                if backend not in self._proven:
                     if _is_being_recorded(self._device):
-                        break
+                        return self._until_the_trial_can_run(plan)
                     _try_out(backend, self._device)
-                    self._proven = backend
-                backend.run(launch)
-                return
-            except torch.OutOfMemoryError:
-                raise  # the next backend would need no less
-            except Exception as error:  # Triton has no class for its errors
+                    self._proven.add(backend)
+                return self._guard(backend, launcher)
+            except BackendUnavailableError:
+                continue  # it has no kernel for this loss, and still serves the others
+            except KernelError as error:
                 self._give_up(backend, error)
-        FallbackBackend().run(launch)
+        return backend.run
 
-    def _give_up(self, backend: Backend, error: Exception) -> None:
+    def _until_the_trial_can_run(self, plan: Any) -> Launcher:
+        def launch_for_now(launch: Launch) -> None:
+            if _is_being_recorded(self._device):
+                return FallbackBackend().run(launch)
+            self.launchers.pop(plan, None)
+            return self.run(launch)
+
+        return launch_for_now
+
+    def _guard(self, backend: Backend, launcher: Launcher) -> Launcher:
+        def launch_guarded(launch: Launch) -> None:
+            try:
+                return launcher(launch)
+            except KernelError as error:
+                self._give_up(backend, error)
+            return self.run(launch)
+
+        return launch_guarded
+
+    def _give_up(self, backend: Backend, error: KernelError) -> None:
         with self._lock:
-            if backend is not self.current:  # another thread has met the same failure
-                return
-            self._take_next()
-        warnings.warn(
-            f"rjm_fast's backend {backend.name!r} has failed on {self._device}, so "
-            f"{self.current.name!r} takes its place. {type(error).__name__}: {error}",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+            is_news = backend not in self._failed  # another thread may have met the same failure
+            self._failed.add(backend)
+            self.launchers.clear()
+        self._take_best()
+        if is_news:
+            warnings.warn(
+                f"rjm_fast's backend {backend.name!r} has failed on {self._device}, so "
+                f"'auto' goes on without it, with {self.current.name!r} first: {error}",
+                RuntimeWarning,
+                stacklevel=2,
+            )

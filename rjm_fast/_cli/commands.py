@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import functools
 import json
+import math
 import sys
 from collections.abc import Callable, Sequence
 
@@ -19,6 +20,7 @@ from . import measurement, self_check
 from .arguments import positive_integer, usable_device
 
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in self_check.DTYPES}
+_COPIES_IN_A_BENCH = 5  # the logits, a fresh copy, and cross entropy's three
 
 
 def _devices() -> list[torch.device]:
@@ -67,6 +69,17 @@ def _check(_: argparse.Namespace) -> int:
     return 1 if mismatches else 0
 
 
+def _check_fits(shape: list[int], dtype: torch.dtype, device: torch.device) -> None:
+    """Judge beforehand: Linux grants more than it has, and then kills the process."""
+    needed = _COPIES_IN_A_BENCH * math.prod(shape) * dtype.itemsize
+    available = measurement.available_bytes(device)
+    if available is not None and needed > available:
+        raise ValueError(
+            f"{' x '.join(map(str, shape))} is too large: timing it beside cross entropy needs "
+            f"about {needed / 2**30:,.1f} GiB, and {device} has {available / 2**30:,.1f} GiB free"
+        )
+
+
 def _bench(arguments: argparse.Namespace) -> int:
     shape = [size for word in arguments.shape for size in word]
     if len(shape) < 2:
@@ -74,6 +87,7 @@ def _bench(arguments: argparse.Namespace) -> int:
     device = arguments.device or _devices()[:2][-1]
     if not 0 <= arguments.label_smoothing <= 1:
         raise ValueError(f"--label-smoothing must be in [0, 1], got {arguments.label_smoothing}")
+    _check_fits(shape, _DTYPES[arguments.dtype], device)
     logits = torch.randn(shape, device=device, dtype=_DTYPES[arguments.dtype], requires_grad=True)
     target = torch.randint(shape[1], shape[:1] + shape[2:], device=device)
     stamp = measurement.stamp(logits.device, arguments.backend)
@@ -108,8 +122,12 @@ def _bench(arguments: argparse.Namespace) -> int:
 
 
 def _sizes(text: str) -> list[int]:
-    words = text.lower().replace("x", " ").replace(",", " ").split()
-    return [positive_integer(word) for word in words]
+    if "," in text:
+        raise argparse.ArgumentTypeError(
+            f"a comma, as in {text!r}, could part two sizes or a number's thousands: write "
+            "1024 50 or 1024x50"
+        )
+    return [positive_integer(word) for word in text.lower().replace("x", " ").split()]
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -135,6 +153,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
         return arguments.run(arguments)
-    except (BackendUnavailableError, ValueError) as error:
+    except (BackendUnavailableError, ValueError, torch.OutOfMemoryError) as error:
         print(f"rjm-fast: {error}", file=sys.stderr)
         return 2

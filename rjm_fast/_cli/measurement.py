@@ -82,9 +82,19 @@ def time_interleaved(
     return {name: statistics.median(values) for name, values in samples.items()}
 
 
-def _resident_bytes(field: str) -> int:
-    status = Path("/proc/self/status").read_text()
-    return int(status.split(f"{field}:")[1].split()[0]) * 1024
+def _proc_bytes(file: str, field: str) -> int:
+    return int(Path("/proc", file).read_text().split(f"{field}:")[1].split()[0]) * 1024
+
+
+def available_bytes(device: torch.device) -> int | None:
+    """Return how much more memory the device can give, or None where that cannot be read."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    if device.type != "cpu" or not hasattr(os, "sysconf"):
+        return None
+    with contextlib.suppress(IndexError, OSError):
+        return _proc_bytes("meminfo", "MemAvailable")
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def peak_bytes(trial: Trial, device: torch.device) -> int | None:
@@ -105,11 +115,11 @@ def peak_bytes(trial: Trial, device: torch.device) -> int | None:
     try:
         ctypes.CDLL(None).malloc_trim(0)  # freed pages must not count as already resident
         Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-        before = _resident_bytes("VmRSS")
+        before = _proc_bytes("self/status", "VmRSS")
     except (AttributeError, IndexError, OSError, TypeError):
         return None
     call()
-    return max(_resident_bytes("VmHWM") - before, 0)
+    return max(_proc_bytes("self/status", "VmHWM") - before, 0)
 
 
 def _processor() -> str:

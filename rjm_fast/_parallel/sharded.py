@@ -1,11 +1,14 @@
 """A backend over every rank's shard of the classes, built on one that sees this rank's.
 
 Ranks exchange a few numbers for each row, and never logits. Whatever can be wrong on one rank
-alone is exchanged before it is judged, so that all ranks fail together.
+alone is exchanged before it is judged, so that all ranks fail together. NCCL hangs on a collective
+whose sizes differ, so that is done in messages of one fixed size.
 """
 
 from __future__ import annotations
 
+import zlib
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -31,6 +34,14 @@ from .._backends.interface import (
     real_dtype,
 )
 
+_MESSAGE_SIZE = 40
+# Which message it is: a rank that is given a class_range does not send the first.
+_SIZES, _BATCH = 1, 2
+_ONE_BATCH = (
+    "Ranks that shard the classes work on one batch; a weight that FSDP has sharded must be used "
+    "inside its module's forward"
+)
+
 
 class Shard(NamedTuple):
     """This rank's consecutive classes."""
@@ -49,6 +60,21 @@ def _gather(values: Tensor, group: Any) -> Tensor:
     return stacked
 
 
+def _exchange(kind: int, numbers: Tensor, group: Any) -> Tensor:
+    """Return every rank's int64 `numbers`, after their kind, as columns."""
+    message = numbers.new_full((_MESSAGE_SIZE,), kind)
+    message[1 : 1 + len(numbers)] = numbers
+    return _gather(message, group).t()
+
+
+def _read(table: Tensor) -> list[list[int]]:
+    """Bring the numbers of `_exchange` to the host, which on a GPU waits for them."""
+    kinds, *numbers = table.tolist()
+    if len(set(kinds)) > 1:
+        raise ValueError("every rank of process_group must pass a class_range, or none may")
+    return numbers
+
+
 def locate(group: Any, class_range: Any, classes: int, device: torch.device) -> Shard:
     """Find this rank's shard, exchanging the sizes unless `class_range` gives it."""
     if group is None:
@@ -58,7 +84,7 @@ def locate(group: Any, class_range: Any, classes: int, device: torch.device) -> 
     if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
         raise TypeError(f"process_group must be a ProcessGroup that has this rank, got {group!r}")
     if class_range is None:
-        sizes = _gather(torch.tensor(classes, device=device), group).tolist()
+        sizes = _read(_exchange(_SIZES, torch.full((1,), classes, device=device), group))[0]
         return Shard(group, sum(sizes[: dist.get_rank(group)]), sum(sizes), max(sizes))
     if not (
         isinstance(class_range, tuple | list)
@@ -74,54 +100,98 @@ class Agreement(NamedTuple):
     """What the ranks have settled about a batch."""
 
     divisor: float | Tensor
-    poison: Tensor  # 0, or NaN if the ranks disagree and that could not be raised
+    poison: Tensor  # 0, or NaN if the ranks' targets differ and that could not be raised
     widest: int
 
 
-def agree(problem: Problem, shard: Shard) -> Agreement:
-    """Check that the ranks hold one batch and all its classes, and find the mean's divisor."""
+def _is_capturing(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def _summary_of_targets(problem: Problem) -> Tensor:
+    """Return this rank's part of the denominator, a checksum, and whether and which one is bad."""
     logits, target, _, options, sample_weight = problem
-    rows = logits.shape[0] * (logits.shape[2] if logits.dim() == 3 else 1)
-    zero = logits.new_zeros((), dtype=torch.int64)
-    any_bad = a_bad_value = checksum = zero
-    if target.dtype is torch.int64 and rows:
+    any_bad = a_bad_value = checksum = logits.new_zeros((), dtype=torch.int64)
+    if target.dtype is torch.int64 and target.numel():
         flat = target.view(-1)
-        bad = out_of_range(flat, shard.total, options.ignore_index)
+        bad = out_of_range(flat, options.class_total, options.ignore_index)
         any_bad = bad.any().long()
         a_bad_value = flat.gather(0, bad.byte().argmax(0, keepdim=True)).squeeze(0)
-        checksum = (flat * torch.arange(1, rows + 1, device=flat.device)).sum()
+        checksum = (flat * torch.arange(1, len(flat) + 1, device=flat.device)).sum()
     if sample_weight is not None:  # a head leaves out the rows of weight 0, on all ranks alike
         zeros = sample_weight.view(-1) == 0
-        checksum = checksum + (zeros * torch.arange(1, rows + 1, device=zeros.device) ** 2).sum()
+        number = torch.arange(1, len(zeros) + 1, device=zeros.device)
+        checksum = checksum + (zeros * number**2).sum()
     share = problem.denominator().detach().double().view(torch.int64)
-    numbers = [zero + n for n in (rows, shard.start, logits.shape[1], shard.total)]
-    table = _gather(torch.stack([share, any_bad, a_bad_value, checksum, *numbers]), shard.group)
-    shares, any_bad, a_bad_value, checksum, counts, starts, sizes, totals = table.t().contiguous()
+    return torch.stack([share, checksum, any_bad, a_bad_value])
 
-    same_batch = ((checksum == checksum[0]) & (counts == rows)).all()
-    consecutive = ((starts == sizes.cumsum(0) - sizes) & (totals == sizes.sum())).all()
-    widest = shard.widest
-    if logits.is_cpu:
-        if not consecutive:
+
+def _settings_of(problem: Problem) -> dict[str, Any]:
+    """Return all that the host knows of a batch and that must be the same on every rank."""
+    logits, target, weight, options, sample_weight = problem
+    settings = {
+        "the shape of the batch": positions_of(logits),
+        "the dtype": logits.dtype,
+        "the kind of target": "probabilities" if target.is_floating_point() else "indices",
+        "weight": None if weight is None else "a tensor",
+        "sample_weight": None if sample_weight is None else "a tensor",
+    }
+    as_users_know_them = {"reduce": "the reduction", "divisor": "the reduction or normalizer"}
+    for name, value in options._asdict().items():
+        if name not in ("class_start", "class_total"):
+            shown = "a tensor" if isinstance(value, Tensor) else value
+            settings[as_users_know_them.get(name, name)] = shown
+    return settings
+
+
+def _check_agreement(table: Tensor, settings: Mapping[str, Any], options: Options) -> list[int]:
+    """Raise alike on all ranks unless they agree, and return the sizes of their shards."""
+    _, checksums, any_bad, bad_values, starts, sizes, totals, *digests = _read(table)
+    for (name, value), by_rank in zip(settings.items(), digests, strict=False):
+        if others := [rank for rank, digest in enumerate(by_rank) if digest != _digest(value)]:
             raise ValueError(
-                "class_range must give consecutive slices in rank order, got starts "
-                f"{starts.tolist()} and totals {totals.tolist()} for {sizes.tolist()} classes"
+                f"every rank of process_group must pass the same shapes and options, but {name} "
+                f"is {value!r} here and differs on ranks {others}. {_ONE_BATCH}"
             )
-        if any_bad.any():
-            value = int(a_bad_value[any_bad.bool()][0])
-            raise target_range_error(value, shard.total, options.ignore_index)
-        if not same_batch:
-            raise ValueError(
-                "every rank of process_group must pass the same targets and sample_weight, but "
-                f"they differ (rows by rank: {counts.tolist()}). Ranks that shard the classes work "
-                "on one batch; a weight that FSDP has sharded must be used inside its module's "
-                "forward"
-            )
-        widest = int(sizes.max())
+    if starts != [sum(sizes[:rank]) for rank in range(len(sizes))] or set(totals) != {sum(sizes)}:
+        raise ValueError(
+            "class_range must give consecutive slices in rank order, got starts "
+            f"{starts} and totals {totals} for {sizes} classes"
+        )
+    if any(any_bad):
+        value = bad_values[any_bad.index(1)]
+        raise target_range_error(value, options.class_total, options.ignore_index)
+    if len(set(checksums)) > 1:
+        raise ValueError(
+            "every rank of process_group must pass the same targets and sample_weight, but they "
+            f"differ. {_ONE_BATCH}"
+        )
+    return sizes
+
+
+def _digest(value: Any) -> int:
+    """Unlike `hash`, it is the same in every process."""
+    return zlib.crc32(repr(value).encode())
+
+
+def agree(problem: Problem, shard: Shard, settings: Mapping[str, Any]) -> Agreement:
+    """Check that the ranks hold one batch and all its classes, and find the mean's divisor."""
+    logits, options = problem.logits, problem.options
+    summary, widest = _summary_of_targets(problem), shard.widest
+    if _is_capturing(logits):  # the host can neither send nor read; the warm-up has been checked
+        table = _exchange(_BATCH, summary, shard.group)
+    else:
+        settings = {**_settings_of(problem), **settings}
+        numbers = [shard.start, logits.shape[1], shard.total, *map(_digest, settings.values())]
+        table = _exchange(_BATCH, torch.cat([summary, summary.new_tensor(numbers)]), shard.group)
+        widest = max(_check_agreement(table, settings, options))
+    shares, checksums = table[1:3].contiguous()
     divisor = options.divisor
     if divisor is None:
         divisor = shares.view(torch.float64).sum().to(real_dtype(logits.dtype))
-    return Agreement(divisor, torch.where(same_batch & consecutive, 0.0, torch.nan), widest)
+    return Agreement(
+        divisor, torch.where((checksums == checksums[0]).all(), 0.0, torch.nan), widest
+    )
 
 
 def _combine(shards: RowSums, owner: Tensor, problem: Problem) -> RowSums:
@@ -235,8 +305,13 @@ class ShardedBackend(Backend):
         )
 
 
-def join(problem: Problem, shard: Shard, local: Backend) -> tuple[Options, ShardedBackend, int]:
-    """Return a shard's options and backend, and the most classes that a rank may have."""
+def join(
+    problem: Problem, shard: Shard, local: Backend, settings: Mapping[str, Any] | None = None
+) -> tuple[Options, ShardedBackend, int]:
+    """Return a shard's options and backend, and the most classes that a rank may have.
+
+    `settings` names whatever else decides the caller's collectives. Ranks must agree on it too.
+    """
     options = problem.options._replace(class_start=shard.start, class_total=shard.total)
-    divisor, poison, widest = agree(problem._replace(options=options), shard)
+    divisor, poison, widest = agree(problem._replace(options=options), shard, settings or {})
     return options._replace(divisor=divisor), ShardedBackend(local, shard.group, poison), widest

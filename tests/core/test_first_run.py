@@ -1,5 +1,6 @@
 """What "auto" does on a GPU whose kernels are wrong or fail. The C++ kernel stands in for them."""
 
+import ctypes
 import warnings
 
 import pytest
@@ -7,9 +8,11 @@ import torch
 
 import rjm_fast
 from rjm_fast import _backends
-from rjm_fast._backends import guarded
+from rjm_fast._backends import gpu, guarded
 from rjm_fast._backends.cpu import CpuBackend
+from rjm_fast._backends.gpu import KernelError
 from rjm_fast._backends.interface import Stage
+from rjm_fast._backends.native import BackendUnavailableError
 
 from ..linear.cases import make_head, unfused
 from ..reference import assert_close, expect
@@ -19,17 +22,24 @@ pytestmark = pytest.mark.filterwarnings("error")
 
 
 class StandIn(CpuBackend):
+    needs_state = True
+
     def __init__(self, name):
         super().__init__()
         self.name, self.shapes, self.before, self.after = name, [], None, None
 
-    def run(self, launch):
-        self.shapes.append(tuple(launch.problem.logits.shape))
-        if self.before:
-            self.before(launch)
-        super().run(launch)
-        if self.after:
-            self.after(launch)
+    def compile(self, plan):
+        launcher = super().compile(plan)
+
+        def launch_between_hooks(launch):
+            self.shapes.append(tuple(launch.problem.logits.shape))
+            if self.before:
+                self.before(launch)
+            launcher(launch)
+            if self.after:
+                self.after(launch)
+
+        return launch_between_hooks
 
 
 @pytest.fixture
@@ -74,14 +84,14 @@ def test_the_trial_runs_once_and_draws_no_random_number(backends):
         (lambda launch: launch.loss.mul_(1.001), "its loss is off"),
         (lambda launch: launch.grad[:, -1].zero_(), "its gradient is off"),
         (lambda launch: launch.grad.fill_(torch.nan), "its gradient is off"),
-        (failing(FileNotFoundError("no cc")), "FileNotFoundError: no cc"),
+        (failing(KernelError("no cc")), "no cc"),
     ],
 )
 def test_a_backend_that_fails_its_trial_never_sees_the_users_logits(backends, spoil, cause):
     first, second = backends
     first.after = spoil
     with pytest.warns(
-        RuntimeWarning, match=f"'cuda' has failed .* 'triton' takes.*{cause}"
+        RuntimeWarning, match=f"'cuda' has failed .* 'triton' first: {cause}"
     ) as seen:
         check_a_step()
     check_a_step()
@@ -93,16 +103,16 @@ def test_a_backend_that_fails_its_trial_never_sees_the_users_logits(backends, sp
 def test_later_failures_end_at_the_fallback(backends, stage, inplace):
     check_a_step()
     for backend in backends:
-        backend.before = failing(RuntimeError("cannot launch"), stage if not inplace else None)
+        backend.before = failing(KernelError("cannot launch"), stage if not inplace else None)
     with pytest.warns(RuntimeWarning, match="cannot launch") as seen:
         check_a_step(3.0, inplace_backward=inplace)
-    assert len(seen) == 2 and "'torch' takes" in str(seen[1].message)
+    assert len(seen) == 2 and "'torch' first" in str(seen[1].message)
     check_a_step(5.0)
 
 
 def test_the_head_changes_backends_between_two_chunks(backends):
     first, second = backends
-    first.before = lambda _: len(first.shapes) > 2 and failing(RuntimeError("late"))(_)
+    first.before = lambda _: len(first.shapes) > 2 and failing(KernelError("late"))(_)
     case = make_head()
     with pytest.warns(RuntimeWarning, match="late"):
         loss = rjm_fast.linear_rjm_loss(
@@ -115,20 +125,68 @@ def test_the_head_changes_backends_between_two_chunks(backends):
 
 def test_a_named_backend_raises_and_has_no_trial(backends):
     first, _ = backends
-    first.before = failing(RuntimeError("cannot launch"))
+    first.before = failing(KernelError("cannot launch"))
     with pytest.raises(RuntimeError, match="cannot launch"):
         check_a_step(backend="cuda")
     assert first.shapes == [(7, 19)]
 
 
-def test_a_lack_of_memory_is_not_the_backends_failure(backends):
+@pytest.mark.parametrize("in_trial", [True, False])
+@pytest.mark.parametrize(
+    "error",
+    [torch.OutOfMemoryError(), RuntimeError("called a synchronizing CUDA operation"), ValueError()],
+    ids=repr,
+)
+def test_no_other_error_costs_a_backend_its_place(backends, error, in_trial):
     first, second = backends
-    first.before = failing(torch.OutOfMemoryError())
-    with pytest.raises(torch.OutOfMemoryError):
+    if not in_trial:
+        check_a_step()
+    first.before = failing(error)
+    with pytest.raises(type(error)):
         check_a_step()
     first.before = None
     check_a_step()
-    assert not second.shapes
+    assert not second.shapes and (5, 1003) in first.shapes
+
+
+@pytest.mark.skipif(not torch.version.cuda, reason="needs the CUDA runtime that torch comes with")
+def test_whose_fault_each_of_cudas_errors_is():
+    describe = ctypes.CDLL(f"libcudart.so.{torch.version.cuda.split('.')[0]}").cudaGetErrorString
+    describe.restype = ctypes.c_char_p
+
+    def kinds(*codes):
+        return {type(gpu.classified(RuntimeError(describe(code).decode()))) for code in codes}
+
+    assert kinds(2) == {torch.OutOfMemoryError}
+    sticky = 214, 220, 700, 702, 710, *range(714, 720)
+    assert kinds(3, 4, 46, *sticky, *range(900, 909)) == {RuntimeError}
+    assert kinds(1, 9, 35, 98, 200, 209, 218, 222, 400, 701) == {KernelError}
+
+
+def test_a_plan_without_a_kernel_goes_to_the_next_backend_alone(backends, monkeypatch):
+    first, second = backends
+    compile_plan = first.compile
+
+    def compile_unsmoothed(plan):
+        if plan.smoothed:
+            raise BackendUnavailableError("no kernel")
+        return compile_plan(plan)
+
+    monkeypatch.setattr(first, "compile", compile_unsmoothed)
+    logits, target, _ = make_case((4, 9))
+    loss = rjm_fast.rjm_loss(logits, target, label_smoothing=0.1)
+    assert_close(loss, expect(logits, target, label_smoothing=0.1).loss)
+    check_a_step()
+    assert second.shapes == [(5, 1003), (4, 9)] and (7, 19) in first.shapes
+
+
+def test_the_trial_makes_no_blocking_read(backends, monkeypatch):
+    """Those are what `set_sync_debug_mode("error")` refuses."""
+    logits, target, _ = make_case((7, 19))
+    for name in ("item", "__float__", "cpu"):
+        monkeypatch.setattr(torch.Tensor, name, None)
+    rjm_fast.rjm_loss(logits, target)
+    assert backends[0].shapes == [(5, 1003), (7, 19)]
 
 
 def test_a_capture_takes_the_fallback_until_the_trial_has_run(backends, monkeypatch):

@@ -47,7 +47,7 @@ TINY_TUNING = LaunchTuning(
 # Neither the default device nor the default stream, and the fake runtime takes no other.
 DEVICE, STREAM = 1, 0x5EED0
 # From CUDA's headers.
-INVALID_VALUE, NO_KERNEL_IMAGE = 1, 209
+INVALID_VALUE, OUT_OF_MEMORY, NO_KERNEL_IMAGE, DEVICE_ASSERT = 1, 2, 209, 710
 _LIMITS = {16: "multiprocessors", 1: "block_threads", 97: "shared_bytes"}
 _MOST_DYNAMIC_SHARED_BYTES = 8
 
@@ -57,7 +57,7 @@ _Handler = ctypes.CFUNCTYPE(
 
 
 @functools.cache
-def _module():
+def fake_module():
     compiled.module()  # which skips if there is no nvcc
     path = builds.cuda_module_on_fake_runtime()
     spec = importlib.util.spec_from_file_location("fake_runtime._cuda_kernels", path)
@@ -85,7 +85,7 @@ class FakeRuntime:
 
     @contextlib.contextmanager
     def installed(self):
-        self.calls, self.device, raised = 0, None, []
+        self.calls, self.device, raised = 0, 0, []
 
         @_Handler
         def handle(call, kernel, numbers, address):
@@ -98,14 +98,18 @@ class FakeRuntime:
                 raised.append(error)
             return INVALID_VALUE if raised else 0
 
-        _module()[1].value = ctypes.cast(handle, ctypes.c_void_p).value
+        fake_module()[1].value = ctypes.cast(handle, ctypes.c_void_p).value
         try:
             yield
         finally:
             if raised:
                 raise raised[0]
 
+    def get_device(self, _, __, address):
+        ctypes.c_int.from_address(address).value = self.device
+
     def set_device(self, _, numbers, __):
+        assert numbers[0] != self.device, "that would replace the caller's context"
         self.device = numbers[0]
 
     def get_limit(self, _, numbers, address):
@@ -132,36 +136,46 @@ class FakeRuntime:
 class EmulatedCuda(Emulated, CudaBackend):
     def __init__(self, gpu=H100, tuning=None, order=0):
         with (
-            mock.patch("rjm_fast._backends.cuda.import_extension", return_value=_module()[0]),
+            mock.patch("rjm_fast._backends.cuda.import_extension", return_value=fake_module()[0]),
             mock.patch.object(CudaBackend, "_why_off", return_value=None),
         ):
             super().__init__(tuning or LaunchTuning())
         self.gpu, self.order, self.runtime = gpu, order, FakeRuntime(self)
 
-    def launch(self, launch):
-        guarded = []
+    def compile(self, plan):
+        return super().compile(plan._replace(device=torch.device("cuda", DEVICE)))
+
+    @contextlib.contextmanager
+    def on_fake_gpu(self):
+        """Torch has another device current, and the stream is right only inside its guard."""
+        current = [0]
 
         @contextlib.contextmanager
         def guard(index):
-            guarded.append(index)
+            current.append(index)
             yield
-            guarded.clear()
+            current.pop()
 
         with (
             self.runtime.installed(),
-            mock.patch.object(torch.Tensor, "get_device", return_value=DEVICE),
             mock.patch.object(torch.cuda, "device", guard),
+            mock.patch.object(torch.cuda, "current_device", side_effect=lambda: current[-1]),
             mock.patch(
                 "rjm_fast._core.compat.current_cuda_stream",
-                lambda index: STREAM if guarded == [index] else 0,
+                lambda index: STREAM if current[-1] == index else 0,
             ),
         ):
-            super().launch(launch)
-            self.config = self._open(DEVICE).config(record.pack(launch))
+            yield
+
+    def run(self, launch):
+        with self.on_fake_gpu():
+            super().run(launch)
+            if launch.problem.logits.numel():
+                self.config = self._open(DEVICE).config(record.pack(launch))
 
     def launch_config(self, logits, **options):
         """Return how a single step would be launched, without running it."""
         target = torch.zeros((), dtype=torch.int64)  # not read
         launch = Launch(Stage.STEP, problem_of(logits, target, **options))
-        with self.runtime.installed():
+        with self.on_fake_gpu():
             return self._open(DEVICE).config(record.pack(launch))

@@ -1,5 +1,6 @@
 // Stands in for the CUDA runtime, under the very objects that nvcc built for the real module. It
-// passes each call on to a function that emulated.py sets.
+// passes each call on to a function that emulated.py sets. With none set, it is an H100 whose
+// calls do nothing, for timing the host.
 #include <cuda_runtime_api.h>
 
 #include <cstdint>
@@ -21,6 +22,7 @@ std::map<const void*, const char*>& kernel_names() {
 
 cudaError_t pass(const char* call, const void* kernel, std::initializer_list<int64_t> numbers,
                  void* address = nullptr) {
+  if (fake_runtime_handler == nullptr) return cudaSuccess;
   const char* const name = kernel != nullptr ? kernel_names().at(kernel) : "";
   return static_cast<cudaError_t>(fake_runtime_handler(call, name, numbers.begin(), address));
 }
@@ -35,12 +37,22 @@ cudaError_t cudaDriverGetVersion(int* version) {
 }
 
 const char* cudaGetErrorString(cudaError_t status) {
+  if (status == cudaErrorMemoryAllocation) return "out of memory";
+  if (status == cudaErrorAssert) return "device-side assert triggered";
   return status == cudaErrorNoKernelImageForDevice ? "no kernel image" : "refused by the fake";
+}
+
+cudaError_t cudaGetDevice(int* device) {
+  *device = 1;
+  return pass("get_device", nullptr, {}, device);
 }
 
 cudaError_t cudaSetDevice(int device) { return pass("set_device", nullptr, {device}); }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device) {
+  *value = attribute == cudaDevAttrMultiProcessorCount  ? 132
+           : attribute == cudaDevAttrMaxThreadsPerBlock ? 1024
+                                                        : 227 << 10;
   return pass("get_limit", nullptr, {attribute, device}, value);
 }
 

@@ -10,12 +10,14 @@ from hypothesis import strategies as st
 
 from rjm_fast._backends.cuda import CANDIDATES, LaunchTuning
 from rjm_fast._backends.fallback import FallbackBackend
+from rjm_fast._backends.gpu import KernelError
 from rjm_fast._backends.interface import Extras
 
 from ..problems import problem_of
 from ..reference import assert_close, expect
 from ..samples import DTYPES, EDGE_SHAPES, LAYOUTS, MAIN_SHAPES, OPTIONS, make_case
 from ..subjects.subject import assert_same
+from . import emulated
 from .emulated import H100, T4, TINY_GPU, TINY_TUNING, Gpu
 from .forms import FORMS, form_of
 
@@ -230,13 +232,31 @@ def test_every_failing_runtime_call_is_reported(emulate):
     backend = emulate(H100._replace(multiprocessors=1)).backend
     logits, target, _ = make_case((1, 13000))  # takes more shared memory than the default limit
     backend.step(problem_of(logits, target), torch.empty_like(logits))
-    assert backend.runtime.calls == 9
-    for call in range(1, 10):
-        backend._devices.clear()
+    assert backend.runtime.calls == 10
+    for call in range(1, 11):
+        backend._devices.clear(), backend.launchers.clear()
         backend.runtime.failing_call = call
         with pytest.raises(RuntimeError, match="failed: refused by the fake"):
             backend.step(problem_of(logits, target), torch.empty_like(logits))
         assert backend.runtime.calls == call
+
+
+@pytest.mark.parametrize(
+    ("code", "kind"),
+    [
+        (emulated.INVALID_VALUE, KernelError),
+        (emulated.OUT_OF_MEMORY, torch.OutOfMemoryError),
+        (emulated.DEVICE_ASSERT, RuntimeError),
+    ],
+)
+def test_a_failed_launch_says_whose_fault_it_is(emulate, code, kind):
+    backend = emulate(H100).backend
+    problem = problem_of(*make_case((5, 7))[:2])
+    backend.forward(problem)
+    backend.runtime.failing_call, backend.runtime.error = 3, code
+    with pytest.raises(RuntimeError, match="launching a kernel failed") as raised:
+        backend.forward(problem)
+    assert raised.type is kind
 
 
 _threads = st.sampled_from([32, 64, 128, 256])

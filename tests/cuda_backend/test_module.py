@@ -116,9 +116,18 @@ def test_a_gpu_without_kernels_is_refused_with_the_remedy(monkeypatch, capabilit
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     backend, device = emulated.EmulatedCuda(), torch.device("cuda", emulated.DEVICE)
-    backend.runtime.failing_call, backend.runtime.error = 5, emulated.NO_KERNEL_IMAGE
+    backend.runtime.failing_call, backend.runtime.error = 6, emulated.NO_KERNEL_IMAGE
     with backend.runtime.installed():
         assert CudaBackend.refusal(backend, device).endswith(ending)
+        assert CudaBackend.refusal(backend, device) is None
+
+
+def test_a_lack_of_memory_is_no_refusal():
+    backend, device = emulated.EmulatedCuda(), torch.device("cuda", emulated.DEVICE)
+    backend.runtime.failing_call, backend.runtime.error = 6, emulated.OUT_OF_MEMORY
+    with backend.on_fake_gpu():
+        with pytest.raises(torch.OutOfMemoryError, match="loading the kernels"):
+            CudaBackend.refusal(backend, device)
         assert CudaBackend.refusal(backend, device) is None
 
 

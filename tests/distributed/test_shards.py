@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from rjm_fast import RJMLoss, linear_rjm_loss, rjm_loss, rjm_loss_and_grad
+from rjm_fast._parallel import sharded
 
 from ..linear.cases import make_head, unfused
 from ..reference import assert_close, expect
@@ -129,7 +130,7 @@ def _traffic(rank):
     ):
         options = local_options({"class_range": (part_of(rank).start, CLASSES)}, rank)
         linear_rjm_loss(case.hidden, case.matrix[part_of(rank)], case.target, **options).backward()
-    assert [call.args[1].numel() for call in gather.call_args_list] == [8, 13 * 32]
+    assert [call.args[1].numel() for call in gather.call_args_list] == [40, 13 * 32]
     assert [call.args[0].shape for call in reduce.call_args_list] == [case.hidden.shape]
 
 
@@ -164,19 +165,54 @@ def test_what_is_wrong_on_one_rank_raises_on_all(ranks):
     ranks.run(_failures)
 
 
-def _without_syncs(rank):
-    """A GPU's way, taken by tensors that claim not to be on the CPU."""
+def _disagreements(rank):
+    """As on a GPU, and as NCCL needs it: until they raise, all ranks make the same collectives."""
     logits, target, _ = make_case((6, CLASSES))
-    options = local_options({"backend": "torch"}, rank)
-    with mock.patch.object(torch.Tensor, "is_cpu", False):
+    given = {"input": logits[:, part_of(rank)], "target": target, "backend": "torch"}
+    known = {"class_range": (part_of(rank).start, CLASSES)}
+    differences = {
+        "shape of the batch": {"input": given["input"][:5], "target": target[:5]},
+        "dtype": {"input": given["input"].double()},
+        "kind of target": {"target": given["input"].sigmoid()},
+        "q is": {"q": 0.25},
+        "reduction": {"reduction": "sum"},
+        "sample_weight is": {"sample_weight": torch.ones(6)},
+        "return_stats": {"return_stats": "all"},
+        "same targets": {"target": target.roll(1)},
+    }
+    cases = [*itertools.product(differences.items(), [{}, known]), (("or none may", known), {})]
+    for (message, difference), shared in cases:
+        with (
+            mock.patch.object(torch.Tensor, "is_cpu", False),
+            mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gather,
+            pytest.raises(ValueError, match=message),
+        ):
+            rjm_loss(**local_options(given | shared | (difference if rank == 1 else {}), rank))
+        assert {call.args[1].numel() for call in gather.call_args_list} == {40}
+
+
+def test_ranks_agree_in_messages_of_one_size_before_any_other(ranks):
+    ranks.run(_disagreements)
+
+
+def _under_capture(rank):
+    logits, target, _ = make_case((6, CLASSES))
+    known = {"backend": "torch", "class_range": (part_of(rank).start, CLASSES)}
+    options, local = local_options(known, rank), logits[:, part_of(rank)]
+    with (
+        mock.patch.object(torch.Tensor, "is_cpu", False),
+        mock.patch.object(torch.Tensor, "tolist", side_effect=AssertionError("a host sync")),
+        mock.patch.object(sharded, "_is_capturing", return_value=True),
+    ):
+        assert_close(rjm_loss(local, target, **options), expect(logits, target).loss)
         for culprits in (range(4), [2]):
             bad = target.index_fill(0, torch.tensor(4), CLASSES) if rank in culprits else target
-            loss, grad = rjm_loss_and_grad(logits[:, part_of(rank)], bad, **options)
+            loss, grad = rjm_loss_and_grad(local, bad, **options)
             assert loss.isnan() and grad[4].isnan().all()
 
 
-def test_without_syncs_a_bad_target_gives_nan_on_every_rank(ranks):
-    ranks.run(_without_syncs)
+def test_under_a_capture_a_bad_target_gives_nan_on_every_rank(ranks):
+    ranks.run(_under_capture)
 
 
 def _module(rank):

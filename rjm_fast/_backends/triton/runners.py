@@ -74,7 +74,7 @@ def _building_on(index: int) -> Iterator[None]:
         except MemoryError:
             raise
         except Exception as error:  # Triton's errors have no common class
-            if str(error).startswith("Triton Error ["):
+            if isinstance(error, RuntimeError):  # as those of the driver and of torch are
                 raise gpu.classified(error) from error
             raise gpu.KernelError(f"{type(error).__name__}: {error}") from error
 
