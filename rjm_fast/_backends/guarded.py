@@ -80,49 +80,49 @@ class GuardedBackend(Backend):
         return self.current.describe()
 
     def compile(self, plan: Any) -> Launcher:
-        if isinstance(self.current, FallbackBackend):  # the candidates would warn of it again
-            return self.current.run
-        for backend in self._usable():
+        chosen: tuple[Backend, Launcher] | None = None
+
+        def launch_guarded(launch: Launch) -> None:
+            nonlocal chosen
+            while True:
+                choice = chosen
+                if choice is None or choice[0] in self._failed:
+                    choice = chosen = self._choose(plan)
+                    if choice is None:
+                        return FallbackBackend().run(launch)
+                backend, launcher = choice
+                try:
+                    return launcher(launch)
+                except KernelError as error:
+                    self._give_up(backend, error)
+
+        return launch_guarded
+
+    def _choose(self, plan: Any) -> tuple[Backend, Launcher] | None:
+        """Return the best backend for a plan, or None if its trial cannot run now."""
+        # With no kernels at all, each walk through the candidates would warn of that again.
+        only_fallback = isinstance(self.current, FallbackBackend)
+        for backend in [self.current] if only_fallback else self._usable():
             if isinstance(backend, FallbackBackend):
                 break
             try:
                 launcher = backend.compile(plan)
                 if backend not in self._proven:
                     if _is_being_recorded(self._device):
-                        return self._until_the_trial_can_run(plan)
+                        return None
                     _try_out(backend, self._device)
                     self._proven.add(backend)
-                return self._guard(backend, launcher)
+                return backend, launcher
             except BackendUnavailableError:
                 continue  # it has no kernel for this loss, and still serves the others
             except KernelError as error:
                 self._give_up(backend, error)
-        return backend.run
-
-    def _until_the_trial_can_run(self, plan: Any) -> Launcher:
-        def launch_for_now(launch: Launch) -> None:
-            if _is_being_recorded(self._device):
-                return FallbackBackend().run(launch)
-            self.launchers.pop(plan, None)
-            return self.run(launch)
-
-        return launch_for_now
-
-    def _guard(self, backend: Backend, launcher: Launcher) -> Launcher:
-        def launch_guarded(launch: Launch) -> None:
-            try:
-                return launcher(launch)
-            except KernelError as error:
-                self._give_up(backend, error)
-            return self.run(launch)
-
-        return launch_guarded
+        return backend, backend.compile(plan)
 
     def _give_up(self, backend: Backend, error: KernelError) -> None:
         with self._lock:
             is_news = backend not in self._failed  # another thread may have met the same failure
             self._failed.add(backend)
-            self.launchers.clear()
         self._take_best()
         if is_news:
             warnings.warn(

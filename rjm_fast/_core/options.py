@@ -341,7 +341,7 @@ def check_options(
 
 def for_kernels(values: Mapping[str, Any]) -> Options:
     """Call `check_options` with those of the values that it takes."""
-    names = (*Options._fields, "reduction", "normalizer")
+    names = {*Options._fields, "reduction", "normalizer"} & TABLE.keys()
     return check_options(**{name: values[name] for name in names if name in values})
 
 

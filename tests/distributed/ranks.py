@@ -35,7 +35,9 @@ class Ranks:
 
     def _start(self):
         self.starts += 1
-        context = multiprocessing.get_context("spawn")
+        # Each rank would otherwise spend ten seconds importing these.
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["rjm_fast", "torch._dynamo", "torch.distributed.fsdp"])
         for rank in range(self.world):
             ours, theirs = context.Pipe()
             arguments = (rank, self.world, self.folder / f"store{self.starts}", theirs)
