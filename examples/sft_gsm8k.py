@@ -1,8 +1,10 @@
 """Fine-tunes a small chat model on GSM8K with TRL: python examples/sft_gsm8k.py [FOLDER [STEPS]]
 
 FOLDER holds train.jsonl and test.jsonl. Without it the data comes from the Hugging Face Hub.
+It takes one GPU if there is any. To use them all, start it with torchrun --nproc-per-node gpu.
 """
 
+import os
 import sys
 
 import torch
@@ -20,6 +22,9 @@ def as_chat(row: dict[str, str]) -> dict[str, list[dict[str, str]]]:
     }
 
 
+if "LOCAL_RANK" not in os.environ:  # TRL refuses several GPUs in one process
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+
 data = load_dataset(sys.argv[1]) if sys.argv[1:] else load_dataset("openai/gsm8k", "main")
 data = data.map(as_chat, remove_columns=["question", "answer"])
 settings = SFTConfig(
@@ -27,6 +32,7 @@ settings = SFTConfig(
     max_steps=int(sys.argv[2]) if sys.argv[2:] else 100,
     per_device_train_batch_size=4,
     learning_rate=1e-4,
+    eval_on_start=True,
     use_cpu=not torch.cuda.is_available(),
     bf16=torch.cuda.is_available(),  # most CPUs are far slower in it
 )
@@ -38,6 +44,6 @@ trainer = SFTTrainer(
 )
 rjm_fast.hf.patch_trainer(trainer, q=0.1)  # the one new line
 
-before = trainer.evaluate()["eval_perplexity"]
 trainer.train()
+before = trainer.state.log_history[0]["eval_perplexity"]
 print(f"Perplexity of the answers: {before:.2f}, then {trainer.evaluate()['eval_perplexity']:.2f}")

@@ -1,6 +1,7 @@
 """The loss family for Hugging Face Transformers and TRL."""
 
 import importlib.util as _util
+import sys as _sys
 
 if _util.find_spec("transformers") is None:
     raise ModuleNotFoundError(
@@ -9,8 +10,10 @@ if _util.find_spec("transformers") is None:
         name="transformers",
     )
 
+from . import _patch
 from ._patch import patch, unpatch
 from ._patch_trainer import patch_trainer
-from ._trainer import compute_loss_func
 
-__all__ = ["compute_loss_func", "patch", "patch_trainer", "unpatch"]
+_sys.modules[f"{__name__}._forward"] = _patch  # as models that were pickled with 0.1.0 name it
+
+__all__ = ["patch", "patch_trainer", "unpatch"]

@@ -1,4 +1,4 @@
-"""A stand-in for logits, which notes what a model does to them instead of doing it.
+"""A stand-in for logits, which records what a model does to them instead of doing it.
 
 It follows what the kernel can reproduce: widening casts, a bias, positive factors, one tanh, and
 reshaping or slicing the positions. Anything else builds the real logits, and from then on every
@@ -8,19 +8,22 @@ protocol fails instead of reading no data.
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .._core import compat
+from ._head import classes_of, head_of, obstacle, with_operands
 
 _ADDITIONS = ("add", "__add__", "__radd__")
 
 
-class Form(NamedTuple):
+class Projection(NamedTuple):
     """The logits as ``scale * z``, or ``cap * tanh(scale * z)``, of ``z = head(hidden) + bias``."""
 
     hidden: Tensor
@@ -34,12 +37,12 @@ class Form(NamedTuple):
     def shape(self) -> torch.Size:
         return torch.Size((*self.hidden.shape[:-1], self.classes))
 
-    def times(self, factor: float) -> Form:
+    def times(self, factor: float) -> Projection:
         if self.cap is None:
             return self._replace(scale=self.scale * factor)
         return self._replace(cap=self.cap * factor)
 
-    def plus(self, other: object) -> Form | None:
+    def plus(self, other: object) -> Projection | None:
         """Follow the addition of one number for each class."""
         if self.cap is not None or not isinstance(other, Tensor) or compat.is_wrapper(other):
             return None
@@ -52,11 +55,11 @@ class Form(NamedTuple):
         bias = other.flatten().to(dtype) / self.scale
         return self._replace(dtype=dtype, bias=bias if self.bias is None else self.bias + bias)
 
-    def cast(self, dtype: torch.dtype) -> Form | None:
+    def cast(self, dtype: torch.dtype) -> Projection | None:
         widens = dtype is torch.float32 and self.dtype.itemsize < 4
         return self._replace(dtype=dtype) if widens or dtype is self.dtype else None
 
-    def reshaped(self, name: str, sizes: tuple[Any, ...]) -> Form | None:
+    def reshaped(self, name: str, sizes: tuple[Any, ...]) -> Projection | None:
         if any(isinstance(size, torch.dtype) for size in sizes):
             return None
         shape = getattr(torch.empty(self.shape, device="meta"), name)(*sizes).shape
@@ -64,7 +67,7 @@ class Form(NamedTuple):
             return None
         return self._replace(hidden=self.hidden.reshape(*shape[:-1], self.hidden.shape[-1]))
 
-    def sliced(self, key: Any) -> Form | None:
+    def sliced(self, key: Any) -> Projection | None:
         parts = key if isinstance(key, tuple) else (key,)
         if not all(part is Ellipsis or isinstance(part, slice) for part in parts):
             return None
@@ -77,35 +80,32 @@ def _is_factor(value: object) -> bool:
     return isinstance(value, (int, float)) and 0 < value < math.inf
 
 
-def _follow(form: Form, name: str, rest: tuple[Any, ...], named: dict[str, Any]) -> Form | None:
-    """Return the form after an operation, or None if it has none."""
+def _follow(logits: Projection, name: str, rest: Any, named: dict[str, Any]) -> Projection | None:
+    """Return the projection after an operation, or None if it has none."""
     if name in ("to", "type") and not rest and list(named) == ["dtype"]:
         rest, named = (named["dtype"],), {}
-    if named:
-        return None
-    if name in ("view", "reshape", "flatten"):
-        return form.reshaped(name, rest)
-    if not rest:
-        if name == "contiguous":
-            return form
-        if name == "tanh" and form.cap is None:
-            return form._replace(cap=1.0)
-        return form.cast(torch.float32) if name == "float" else None
-    if len(rest) > 1:
-        return None
-    (other,) = rest
-    if name in ("mul", "__mul__", "__rmul__") and _is_factor(other):
-        return form.times(other)
-    if name in ("div", "__truediv__") and _is_factor(other):
-        return form.times(1 / other)
-    if name in _ADDITIONS:
-        return form.plus(other)
-    if name == "__getitem__":
-        return form.sliced(other)
-    if name in ("to", "type") and isinstance(other, torch.dtype):
-        return form.cast(other)
-    stays = name == "to" and isinstance(other, torch.device) and other == form.hidden.device
-    return form if stays else None
+    match (name, *rest) if not named else None:
+        case ("view" | "reshape" | "flatten", *_):
+            return logits.reshaped(name, rest)
+        case ("contiguous",):
+            return logits
+        case ("tanh",) if logits.cap is None:
+            return logits._replace(cap=1.0)
+        case ("float",):
+            return logits.cast(torch.float32)
+        case ("mul" | "__mul__" | "__rmul__", factor) if _is_factor(factor):
+            return logits.times(factor)
+        case ("div" | "__truediv__", factor) if _is_factor(factor):
+            return logits.times(1 / factor)
+        case ("add" | "__add__" | "__radd__", other):
+            return logits.plus(other)
+        case ("__getitem__", key):
+            return logits.sliced(key)
+        case ("to" | "type", other) if isinstance(other, torch.dtype):
+            return logits.cast(other)
+        case ("to", other) if isinstance(other, torch.device) and other == logits.hidden.device:
+            return logits
+    return None
 
 
 def _autocast_dtype(device: torch.device) -> torch.dtype | None:
@@ -117,7 +117,7 @@ def _autocast_dtype(device: torch.device) -> torch.dtype | None:
 class HeadCall:
     """One call of the head, put off, and the operations that have been put off since."""
 
-    def __init__(self, head: nn.Linear, hidden: Tensor) -> None:
+    def __init__(self, head: nn.Module, hidden: Tensor) -> None:
         self.head = head
         self.hidden = hidden.clone()  # the model may change its own before the loss
         self.modes = (torch.is_grad_enabled(), _autocast_dtype(hidden.device))
@@ -128,15 +128,11 @@ class HeadCall:
     def output(self) -> LazyLogits:
         own, cast = self.hidden.dtype, self.modes[1]
         dtype = own if cast is None or own is torch.float64 else cast
-        return LazyLogits(self, 0, Form(self.hidden, self.head.weight.shape[0], dtype))
+        return LazyLogits(self, 0, Projection(self.hidden, classes_of(self.head), dtype))
 
     def can_follow(self) -> bool:
         """Whether an operation may be put off. Autocast changes none of those that are."""
         return not self.values and self.modes[0] == torch.is_grad_enabled()
-
-    def is_pending(self) -> bool:
-        """Whether the logits are unbuilt, and would be the same if they were built now."""
-        return self.can_follow() and self.modes[1] == _autocast_dtype(self.hidden.device)
 
     def build(self, cause: str) -> None:
         """Compute every stand-in at once, so that aliases and later changes in place are right."""
@@ -174,14 +170,12 @@ def _apply(
     if name in _ADDITIONS and isinstance(first, Tensor) and len(rest) == 1:
         first, rest = rest[0], (first,)
     if isinstance(first, LazyLogits) and first.call.can_follow():
-        form = _follow(first.form, name, rest, named)
-        if form is not None:
-            if name in _ADDITIONS:
-                rest = (
-                    rest[0].clone(),
-                )  # the model may change its own before the logits are built
+        followed = _follow(first.projection, name, rest, named)
+        if followed is not None:
+            if name in _ADDITIONS:  # the model may change its own before the logits are built
+                rest = (rest[0].clone(),)
             first.call.steps.append((first.index, function, rest, named))
-            return LazyLogits(first.call, len(first.call.steps), form)
+            return LazyLogits(first.call, len(first.call.steps), followed)
     cause = f"the model applies {name} to them"
     arguments, named = replace_lazy((arguments, named), lambda lazy: lazy.tensor(cause))
     return function(*arguments, **named)
@@ -198,14 +192,41 @@ def _method(name: str) -> Callable[..., Any]:
 
 
 class LazyLogits:
-    __slots__ = ("call", "form", "index")
+    __slots__ = ("call", "index", "projection")
 
-    def __init__(self, call: HeadCall, index: int, form: Form) -> None:
-        self.call, self.index, self.form = call, index, form
+    def __init__(self, call: HeadCall, index: int, projection: Projection) -> None:
+        self.call, self.index, self.projection = call, index, projection
 
     def tensor(self, cause: str) -> Tensor:
         self.call.build(cause)
         return self.call.values[self.index]
+
+    def if_built(self) -> Tensor | None:
+        return self.call.values[self.index] if self.call.values else None
+
+    def fuse(
+        self, compute: Callable[..., Any], logit_scale: float = 1.0, softcap: float | None = None
+    ) -> Any:
+        """Return ``compute(hidden, weight, linear_bias=, logit_scale=, softcap=)``.
+
+        Its arguments describe these logits, with the given scale and then softcap applied. If none
+        can, the logits are built, and the result is None.
+        """
+        call, wanted = self.call, self.projection.times(logit_scale)
+        if not call.can_follow() or call.modes[1] != _autocast_dtype(wanted.hidden.device):
+            call.build("the model takes its loss under another autocast or gradient mode")
+            return None
+        if wanted.cap is not None and softcap is not None:
+            call.build("the model has a softcap of its own")
+            return None
+        scale, cap = wanted.scale * (wanted.cap or 1.0), wanted.cap or softcap
+
+        def with_bias(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+            if wanted.bias is not None:
+                bias = (wanted.bias if bias is None else wanted.bias + bias).to(weight.dtype)
+            return compute(hidden, weight, linear_bias=bias, logit_scale=scale, softcap=cap)
+
+        return with_operands(call.head, wanted.hidden, with_bias)
 
     @classmethod
     def __torch_function__(
@@ -218,11 +239,11 @@ class LazyLogits:
             raise AttributeError(f"logits have no attribute {name!r}")
         if not self.call.values:
             if name in ("device", "dim", "ndim"):
-                return getattr(self.form.hidden, name)
+                return getattr(self.projection.hidden, name)
             if name == "dtype":
-                return self.form.dtype
+                return self.projection.dtype
             if name in ("shape", "size"):
-                shape = self.form.shape
+                shape = self.projection.shape
                 if name == "shape":
                     return shape
                 return lambda dim=None: shape if dim is None else shape[dim]
@@ -238,3 +259,75 @@ for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"
             setattr(LazyLogits, _special, _method(_special))
 for _name in "neg pos abs eq ne lt le gt ge bool len iter getitem setitem".split():  # noqa: SIM905
     setattr(LazyLogits, f"__{_name}__", _method(f"__{_name}__"))
+
+
+def assign(module: nn.Module, values: dict[str, Any]) -> dict[str, Any]:
+    """Set entries of the module's ``__dict__``, or remove those that are None. Return the undo."""
+    attributes = module.__dict__
+    earlier = {name: attributes.get(name) for name in values}
+    for name, value in values.items():
+        if value is not None:
+            attributes[name] = value
+        elif name in attributes:
+            del attributes[name]
+    return earlier
+
+
+class DeferredHead:
+    """Looks like the head, but a call returns a stand-in for the logits if it can."""
+
+    def __init__(self, head: nn.Module, defers: bool, on_use: Any) -> None:
+        self._head, self._defers, self._on_use = head, defers, on_use
+        self._with_grad = torch.is_grad_enabled()
+        self._calls: list[HeadCall] = []
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # A checkpointed head is called without gradient, and again in backward.
+        if self._defers and torch.is_grad_enabled() == self._with_grad and args and not kwargs:
+            self._calls.append(HeadCall(self._head, *args))
+            logits = self._calls[-1].output()
+        else:
+            logits = self._head(*args, **kwargs)
+        if self._on_use is not None:
+            self._on_use()
+        return logits
+
+    def __getattr__(self, name: str) -> Any:
+        if self._on_use is not None:
+            self._on_use()
+        return getattr(self._head, name)
+
+
+@contextlib.contextmanager
+def deferred_head(
+    model: nn.Module, keep_logits: bool = False, on_use: Any = None
+) -> Iterator[None]:
+    """Within it, the model's logits are :class:`LazyLogits`. It warns if they get built.
+
+    ``on_use()`` is called whenever the model has used its head.
+    """
+    head = head_of(model)  # at each call: resizing, adapters and FSDP may all come later
+    cause = "" if keep_logits else obstacle(head)
+    deferred = DeferredHead(head, not (keep_logits or cause), on_use)
+    is_child = any(child is head for child in model.children())
+    # This hides the head from attribute access alone: the module tree stays as it is.
+    undo = [
+        (owner, assign(owner, {name: deferred}))
+        for owner in ([model] if is_child else model.modules())
+        for name, child in owner.named_children()
+        if child is head
+    ]
+    try:
+        yield
+    finally:
+        deferred._defers, deferred._on_use = False, None
+        for owner, earlier in undo:
+            assign(owner, earlier)
+    causes = [call.cause for call in deferred._calls]
+    cause = cause or (max(causes) if causes else "the model does not call its head as usual")
+    if cause and not keep_logits:
+        warnings.warn(
+            f"rjm_fast builds this model's logits, because {cause}. The loss is the same, but it "
+            "takes more time and memory. Pass keep_logits=True to accept that without a warning.",
+            stacklevel=1,
+        )

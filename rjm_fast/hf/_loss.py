@@ -1,140 +1,237 @@
-"""The loss of a model's logits, real or put off, and its options."""
+"""The interceptor: it runs a model's own forward, with our loss in place of its cross entropy."""
 
-from __future__ import annotations
-
+import dataclasses
+import logging
 import math
-import warnings
-from typing import TYPE_CHECKING, Any
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
+from .._backends import counting
+from .._binary import binary_rjm_loss_with_logits
 from .._core import options as table
 from .._functional import rjm_loss
 from .._linear.functional import linear_rjm_loss
-from .._linear.module_access import with_parameters
-from ._lazy import LazyLogits
+from ._head import head_of
+from ._lazy import LazyLogits, assign, deferred_head, replace_lazy
+from ._targets import ADVICE, IGNORED, Labels, Targets, exact_dtype, masked, next_tokens
+from ._watch import INTERCEPTED, Watch
 
-if TYPE_CHECKING:
-    from ._watch import Watch
-
+DEFAULTS = table.defaults("trainer")
 _OF_LOGITS = frozenset(table.defaults("logits"))
+_CROSS_ENTROPY = F.cross_entropy  # Liger can put its own under that name
 
 
-def complete_options(given: dict[str, Any], *, with_head: bool) -> dict[str, Any]:
-    """Check the user's loss options, and add the defaults."""
-    defaults = table.defaults("trainer", "head" if with_head else "logits")
-    for name in given:
-        if name not in defaults:
-            raise TypeError(f"{name!r} is not a loss option here; they are {', '.join(defaults)}")
+def given_options(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Check the loss options among a function's arguments, and return those that were given."""
+    given = {name: arguments[name] for name in DEFAULTS if arguments[name] is not None}
     table.check_values(given)
-    weight = given.get("weight")
-    if weight is not None and not isinstance(weight, Tensor):
-        raise TypeError(f"weight must be a tensor, got {table.describe(weight)}")
-    return {**defaults, **given}  # as given, so that a tensor can be scheduled
+    if not isinstance(given.get("weight", torch.empty(0)), Tensor):
+        raise TypeError(f"weight must be a tensor, got {table.describe(given['weight'])}")
+    if not isinstance(arguments["keep_logits"], (bool, type(None))):
+        raise TypeError(f"keep_logits must be True or False, got {arguments['keep_logits']!r}")
+    return given  # not the checked values, so that a tensor can be scheduled
 
 
-def warn_of_defaults(given: dict[str, Any]) -> None:
-    if "q" not in given and "ce_weight" not in given:
-        warnings.warn(
-            "This language model got neither q nor ce_weight, and the default, q=0.5, ruins "
-            "perplexity. Pass q=0.1; or q=0, ce_weight=0.5 for cross entropy; or q=0.5 to keep "
-            "the default without this warning.",
-            stacklevel=3,
+def language_model_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
+    if "q" in given or "ce_weight" in given:
+        return DEFAULTS
+    logging.getLogger("rjm_fast").warning(
+        "rjm_fast trains this language model with q=0.1, since neither q nor ce_weight was given."
+    )
+    return {**DEFAULTS, "q": 0.1}
+
+
+def check_multi_label(options: Mapping[str, Any]) -> None:
+    for name, default in DEFAULTS.items():
+        value = options[name]
+        if name not in ("weight", "backend") and (isinstance(value, Tensor) or value != default):
+            raise TypeError(f"a multi-label classifier trains BinaryRJMLoss, which has no {name}")
+
+
+def check_count(count: Any, fault: str) -> None:
+    """Raise for a count that may be Trainer's, which is a tensor and needs Accelerate."""
+    state = sys.modules.get("accelerate.state") if isinstance(count, Tensor) else None
+    if state is not None and state.is_initialized():
+        raise RuntimeError(
+            f"Trainer's num_items_in_batch is not this loss's denominator, because {fault}. Call "
+            "rjm_fast.hf.patch_trainer(trainer) before training. In a loop of your own, pass the "
+            "right count as a Python number"
         )
 
 
-def warn_unfused(cause: str) -> None:
-    warnings.warn(
-        f"rjm_fast builds this model's logits, because {cause}. The loss is still RJM, but it "
-        "takes more memory. Pass keep_logits=True to accept that without a warning.",
-        stacklevel=1,
+def _loss_of(logits: Any, target: Tensor, options: dict[str, Any]) -> Any:
+    """Return the loss of ``(..., C)`` logits, real or put off, which stay as they are."""
+
+    def with_head(hidden: Tensor, weight: Tensor, **head: Any) -> Any:
+        return linear_rjm_loss(hidden.flatten(0, -2), weight, target, **{**options, **head})
+
+    if target.numel() != math.prod(logits.shape[:-1]):
+        raise ValueError(
+            "labels must have one entry for each position of the logits, "
+            f"{tuple(logits.shape[:-1])}, got {target.numel()}"
+        )
+    if isinstance(logits, LazyLogits):
+        result = logits.fuse(with_head, float(options["logit_scale"]), options["softcap"])
+        if result is not None:
+            return result
+        logits = logits.tensor("")
+    options = {name: value for name, value in options.items() if name in _OF_LOGITS}
+    return rjm_loss(logits.flatten(0, -2), target, **options)
+
+
+def _multi_label_loss(logits: Tensor, target: Tensor, options: dict[str, Any]) -> Tensor:
+    check_multi_label(options)
+    weight = counted = counting.counted(target, IGNORED)
+    if options["sample_weight"] is not None:
+        weight = weight * options["sample_weight"]
+    weight = weight.view(logits.shape) * (1.0 if options["weight"] is None else options["weight"])
+    target = (target * counted).view(logits.shape)
+    settings = {"reduction": "sum", "backend": options["backend"]}
+    total = binary_rjm_loss_with_logits(logits, target, weight, **settings)
+    return total / options["normalizer"].to(total)
+
+
+def _bypassed(cause: str) -> Exception:
+    return RuntimeError(
+        f"{cause}, although it got labels. If a trainer has replaced its forward, as TRL's do, "
+        f"call rjm_fast.hf.patch_trainer(trainer) before training; otherwise {ADVICE}"
     )
 
 
-def next_tokens(labels: Tensor, fill: float) -> Tensor:
-    # Shifting the labels, not the logits, copies nothing large.
-    return F.pad(labels[..., 1:], (0, 1), value=fill)
+class _Replaced(TorchFunctionMode):
+    def __init__(self, function: Callable[..., Any], replacement: Callable[..., Any]) -> None:
+        super().__init__()
+        self.function, self.replacement = function, replacement
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (self.replacement if func is self.function else func)(*args, **(kwargs or {}))
 
 
-def _flat_target(rows: Tensor, target: Tensor) -> Tensor:
-    positions = rows.shape[:-1]
-    if target.numel() != math.prod(positions):
-        raise ValueError(
-            f"labels must have one entry for each position of the logits, {tuple(positions)}, "
-            f"got {tuple(target.shape)}"
+@dataclasses.dataclass(eq=False)
+class Interceptor:
+    """Serves one call of a model. The targets are whatever the model gives its cross entropy."""
+
+    options: dict[str, Any]
+    watch: Watch | None
+    count: Any  # the denominator of the whole step, or None
+    labels: Labels | None = None  # if the targets must be found among them
+    # What a model adds to its cross entropy, such as a router's loss, counts once in a step. This
+    # is the batch's share of that, which by default is its share of the targets.
+    share: Any = None
+    # TRL always predicts the next token, and drops what the model adds.
+    of_trl: bool = False
+    refusal: Callable[[str], Exception] = _bypassed
+
+    def __post_init__(self) -> None:
+        self.multi_label = self.labels is not None and self.labels.labels.is_floating_point()
+        self.mode: Any = None
+        self.listening = self.shifted = False
+        self.loss: Any = None  # without what the model adds
+        self.matched: Any = True
+
+    def run(self, model: Any, forward: Callable[[], Any], keep_logits: bool) -> Any:
+        """Return the output of the model's forward."""
+        function = F.binary_cross_entropy_with_logits if self.multi_label else _CROSS_ENTROPY
+        self.mode = _Replaced(function, self._replace)
+        # The property loss_function would log a warning for models that never use it.
+        causal = LOSS_MAPPING.get(getattr(model, "loss_type", ""), ForCausalLMLoss)
+        ours = self.causal_loss if causal is ForCausalLMLoss else None
+        earlier = assign(model, {"_loss_function": ours, INTERCEPTED: True})
+        # A mode slows every operation down, so it starts at the head where there is one.
+        headless = head_of(model) is None
+        try:
+            self._listen(headless)
+            with nullcontext() if headless else deferred_head(model, keep_logits, self._listen):
+                output = forward()
+                if self.loss is None:
+                    raise self.refusal(f"{type(model).__name__} computed no cross entropy")
+        finally:
+            self._listen(False)
+            self.mode = None
+            assign(model, earlier)
+        return self._finished(output)
+
+    def _listen(self, wanted: bool = True) -> None:
+        if self.mode is not None and wanted != self.listening:
+            self.mode.__enter__() if wanted else self.mode.__exit__(None, None, None)
+            self.listening = wanted
+
+    def _finished(self, output: Any) -> Any:
+        def whole(loss: Tensor) -> Tensor:
+            return self.loss.clone() if self.of_trl else loss * self.share
+
+        if isinstance(output, Tensor):
+            return whole(output)
+        if not isinstance(output, dict):
+            return (whole(output[0]), *replace_lazy(output[1:], LazyLogits.if_built))
+        # An entry stays even if it becomes None, so that the others keep their positions.
+        for name, x in list(output.items()):
+            output[name] = whole(x) if name == "loss" else replace_lazy(x, LazyLogits.if_built)
+        return output
+
+    def causal_loss(self, logits: Any, labels: Tensor, *_: Any, **named: Any) -> Tensor:
+        """Take the place of Transformers' ``loss_function``, which would copy the logits."""
+        target, ignore_index = named.get("shift_labels"), named.get("ignore_index", IGNORED)
+        if target is None:
+            target, self.shifted = next_tokens(labels.long(), ignore_index), True
+        self._listen(False)
+        loss = self._replace(logits, target, ignore_index)
+        self._listen()
+        return loss
+
+    def _replace(self, input: Any, target: Tensor, ignore_index: int = IGNORED, **rest: Any) -> Any:
+        plain = rest.pop("reduction", "mean") == "mean" and not rest.pop("label_smoothing", 0)
+        # Torch's cross entropy has its classes in the second dimension, and ours in the last.
+        fits = target.is_floating_point() == self.multi_label
+        fits = fits and (input.dim() == 2 or self.multi_label or not self.listening)
+        if self.loss is not None or not (plain and fits and all(x is None for x in rest.values())):
+            raise RuntimeError(f"the model's loss is not one plain mean cross entropy; {ADVICE}")
+        target = masked(masked(target, ignore_index), self.options["ignore_index"]).flatten()
+        self.targets = Targets(target, None, self.count)
+        if self.labels is not None:
+            self.targets, self.matched = self.labels.align(target, self.count, self.of_trl)
+        target, sample_weight, count, weight = (
+            x.to(input.device) if isinstance(x, Tensor) else x
+            for x in (*self.targets, self.options["weight"])
         )
-    return target.reshape(-1).to(rows.device)
-
-
-def _on_device_of(rows: Tensor, options: dict[str, Any]) -> dict[str, Any]:
-    weights = [name for name in ("weight", "sample_weight") if options.get(name) is not None]
-    return {**options, **{name: options[name].to(rows.device) for name in weights}}
-
-
-def loss_of_logits(logits: Tensor | LazyLogits, target: Tensor, options: dict[str, Any]) -> Any:
-    """Return the loss of ``(..., C)`` logits, which stay as they are."""
-    if isinstance(logits, LazyLogits):
-        return _loss_of_lazy(logits, target, options)
-    options = {name: value for name, value in options.items() if name in _OF_LOGITS}
-    rows = logits.reshape(-1, logits.shape[-1])
-    return rjm_loss(rows, _flat_target(logits, target), **_on_device_of(logits, options))
-
-
-def _loss_of_lazy(logits: LazyLogits, target: Tensor, options: dict[str, Any]) -> Any:
-    call, form = logits.call, logits.form.times(float(options["logit_scale"]))
-    if not call.is_pending():
-        cause = "the model takes its loss under another autocast or gradient mode"
-        return loss_of_logits(logits.tensor(cause), target, options)
-    if form.cap is None:
-        options = {**options, "logit_scale": form.scale}
-    elif options["softcap"] is None:
-        options = {**options, "logit_scale": form.scale * form.cap, "softcap": form.cap}
-    else:
-        cause = "the model has a softcap of its own"
-        return loss_of_logits(logits.tensor(cause), target, options)
-    target, options = _flat_target(form.hidden, target), _on_device_of(form.hidden, options)
-
-    def compute(hidden: Tensor, matrix: Tensor, bias: Tensor | None) -> Any:
-        if form.bias is not None:
-            bias = (form.bias if bias is None else form.bias + bias).to(matrix.dtype)
-        rows = hidden.reshape(-1, hidden.shape[-1])
-        return linear_rjm_loss(rows, matrix, target, linear_bias=bias, **options)
-
-    return with_parameters(call.head, form.hidden, compute)
+        if isinstance(count, Tensor):  # a step without targets has a loss of 0
+            count = torch.where(count == 0, 1, count).reshape(())
+        elif count == 0:
+            count = 1
+        options = {"sample_weight": sample_weight, "normalizer": count, "weight": weight}
+        options = {**self.options, **options, "ignore_index": IGNORED}
+        result = (_multi_label_loss if self.multi_label else _loss_of)(input, target, options)
+        self.loss, self.stats = (result, None) if isinstance(result, Tensor) else result
+        if self.watch is not None:
+            self.watch.add_loss(self.loss)
+        if self.share is None and count is not None:
+            own = counting.denominator(target, weight, IGNORED, exact_dtype(input.device))
+            self.share = (own / count).clamp(min=2.0**-40).to(self.loss)
+        self.share = 1 if self.share is None else self.share
+        return self.loss / self.share  # the model's whole loss gets multiplied by it
 
 
 class CausalLoss:
-    """A patched model's ``loss_function``. Given a cause, it warns that the logits were built."""
+    """A patched model's ``loss_function``, for code that goes round its forward."""
 
-    watch: Watch | None = None  # older pickles have none
+    watch: Watch | None = None  # the first release's pickles have none
 
-    def __init__(self, options: dict[str, Any], cause: str, watch: Watch | None) -> None:
-        self.options, self.cause, self.watch, self.used = options, cause, watch, False
+    def __init__(self, options: dict[str, Any], watch: Watch | None) -> None:
+        self.options, self.watch = options, watch
 
-    def __call__(
-        self,
-        logits: Tensor | LazyLogits,
-        labels: Tensor,
-        vocab_size: int | None = None,
-        num_items_in_batch: Tensor | int | None = None,
-        ignore_index: int | None = None,
-        shift_labels: Tensor | None = None,
-        **_: Any,
-    ) -> Tensor:
-        if ignore_index is None:
-            ignore_index = self.options["ignore_index"]
-        if shift_labels is None:
-            shift_labels = next_tokens(labels, ignore_index)
-        return self.of_targets(
-            logits, shift_labels, normalizer=num_items_in_batch, ignore_index=ignore_index
-        )
+    def interceptor(self, count: Any, **settings: Any) -> Interceptor:
+        if self.options["weight"] is not None or self.options["ignore_index"] != IGNORED:
+            check_count(count, "it knows nothing of weight or ignore_index")
+        return Interceptor(self.options, self.watch, count, **settings)
 
-    def of_targets(self, logits: Tensor | LazyLogits, target: Tensor, **options: Any) -> Tensor:
-        self.used = True
-        if self.cause:
-            warn_unfused(self.cause)
-        loss = loss_of_logits(logits, target, {**self.options, **options})
-        if self.watch is not None:
-            self.watch.note_loss(loss)
-        return loss
+    def __call__(self, *args: Any, num_items_in_batch: Any = None, **named: Any) -> Tensor:
+        count = args[3] if len(args) > 3 else num_items_in_batch
+        return self.interceptor(count, share=1).causal_loss(*args, **named)

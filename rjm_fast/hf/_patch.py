@@ -2,34 +2,162 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Iterator
-from typing import Any, TypeVar
+import inspect
+import re
+import weakref
+from typing import Any, NamedTuple, TypeVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from ._attributes import assign
-from ._forward import KEY, REPLICATE, PatchedForward, Settings
-from ._loss import CausalLoss, complete_options, warn_of_defaults
-from ._own_loss import leaves_labels_unshifted
-from ._watch import Watch
+from .._backends import counting
+from . import _loss
+from ._lazy import assign
+from ._targets import IGNORED, UNMATCHED, Labels, masked
+from ._watch import INTERCEPTED, Watch
 
 Model = TypeVar("Model", bound=nn.Module)
 
+_KEY = "_rjm_fast_forward"  # `forward` itself may get wrapped by others
+_REPLICATE = "_replicate_for_data_parallel"
 _UNWRAPPED = "_original_forward"  # what Accelerate puts back when it removes its autocast
 
+# The causal models that take their labels as they come, so that Trainer must count them all.
+UNSHIFTED = re.compile(
+    "(M?Bart|PLBart|(BigBird)?Pegasus|Blenderbot(Small)?|CpmAnt|Marian|Musicgen(Melody)?|Mvp|TrOCR"
+    "|Whisper)ForCausalLM|XLNetLMHeadModel"
+)
 
-def _is_causal(model: Any) -> bool:
-    if getattr(model.config, "is_encoder_decoder", False):
-        return False
-    names = {kind.__name__ for kind in type(model).__mro__}
-    if KEY in model.__dict__ or not names.isdisjoint(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()):
-        return True
-    return LOSS_MAPPING.get(model.loss_type) is ForCausalLMLoss
+
+class Settings(NamedTuple):
+    options: dict[str, Any]
+    keep_logits: bool | None
+
+
+class PatchedForward:
+    """An attribute of the model, because PEFT calls ``forward`` directly, which skips hooks.
+
+    It is an object, not a closure, so that copies and pickles of the model get their own. It refers
+    to the model weakly, so that the weights are freed as soon as the user drops it.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self.reference = weakref.ref(model)
+        self.displaced: dict[str, Any] = {}  # the attributes that the model had before
+        self.settings: Settings | None = None  # None while it is not in effect
+        self.watch: Watch | None = None
+        parameters = inspect.signature(model.forward).parameters.values()
+        names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        self.labels_position = names.index("labels") if "labels" in names else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "model": self.model, "reference": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "displaced" not in state:  # from the first release
+            earlier = {"forward": state.pop("earlier"), "_loss_function": state.pop("earlier_loss")}
+            state |= {"displaced": {**earlier, _KEY: None, _REPLICATE: None}, "watch": None}
+        model = state.pop("model")
+        vars(self).update(state, reference=weakref.ref(model))
+        if self.watch is not None:
+            self.watch.model = self.reference
+
+    @property
+    def model(self) -> Any:
+        model = self.reference()
+        if model is None:
+            raise ReferenceError("the model was deleted: a patched forward does not keep it alive")
+        return model
+
+    def complete(self) -> Any:
+        """Add all that belongs to a patch, and return the model. A pickle may lack some of it."""
+        model, done = self.model, "accepts_loss_kwargs" in self.displaced
+        if not (done or self.settings is None or torch.compiler.is_compiling()):
+            # These two make Trainer pass the count of a whole step's targets.
+            unshifted = any(UNSHIFTED.fullmatch(kind.__name__) for kind in type(model).__mro__)
+            kind = "ForMaskedLM" if unshifted else "ForCausalLM"
+            earlier = assign(model, {"accepts_loss_kwargs": True, "loss_type": kind})
+            self.displaced, self.watch = earlier | self.displaced, self.watch or Watch(model)
+        return model
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        # Trainer keeps the columns that it names, and generate chooses the model's inputs by it.
+        model = self.complete()
+        own = inspect.signature(self.displaced["forward"] or type(model).forward.__get__(model))
+        if self.settings is None:
+            return own
+        added = inspect.Parameter("sample_weight", inspect.Parameter.KEYWORD_ONLY, default=None)
+        parameters = {added.name: added, **own.parameters}.values()
+        return own.replace(parameters=sorted(parameters, key=lambda each: each.kind))
+
+    @property
+    def __func__(self) -> Unbound:
+        # Accelerate wraps this and binds it again, so that a deep copy runs its own weights.
+        return Unbound(self.__signature__)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        model, settings, position = self.complete(), self.settings, self.labels_position
+        if args and args[0] is model:
+            args = args[1:]  # Accelerate may bind it as a method when it removes its wrapper
+
+        def forward() -> Any:
+            if self.displaced["forward"] is not None:
+                return self.displaced["forward"](*args, **kwargs)
+            return type(model).forward(model, *args, **kwargs)
+
+        if settings is None or hasattr(model, INTERCEPTED):  # by patch_trainer
+            return forward()
+        count, weights = kwargs.pop("num_items_in_batch", None), kwargs.pop("sample_weight", None)
+        positional = position is not None and position < len(args)
+        labels = args[position] if position is not None and positional else kwargs.get("labels")
+        if labels is None:
+            if count is not None and self.watch is not None:
+                self.watch.proven = None  # a trainer has withheld them
+            return forward()
+
+        options, keep = settings
+        batch = {**kwargs, "labels": labels, "sample_weight": weights}
+        weighted = None if weights is None else Labels(batch, options)
+        call = _loss.CausalLoss(options, self.watch).interceptor(count, labels=weighted)
+        evaluating = not (model.training or torch.is_grad_enabled())
+        output = call.run(model, forward, evaluating if keep is None else keep)
+        if not call.matched:
+            raise RuntimeError(UNMATCHED)
+        usual = call.shifted or model.loss_type != "ForCausalLM" or "shift_labels" in kwargs
+        if count is not None and not usual:
+            ways = (masked(labels[..., 1:], IGNORED), call.targets.target)
+            if len({int(counting.counted(way, IGNORED).sum()) for way in ways}) > 1:
+                _loss.check_count(count, "the model's targets are not the labels after the first")
+        return output
+
+
+class Unbound:
+    """The patched forward as a function of the model, like the ``__func__`` of a method."""
+
+    def __init__(self, bound: inspect.Signature) -> None:
+        first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+        self.__signature__ = bound.replace(parameters=[first, *bound.parameters.values()])
+
+    def __call__(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return model.__dict__[_KEY](*args, **kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        # When Accelerate unwraps, it restores the forward that it replaced only if they are equal.
+        return isinstance(other, (Unbound, PatchedForward))
+
+    def __hash__(self) -> int:
+        return 0
+
+
+def patch_of(model: nn.Module) -> Any:
+    """Return the patch that is in effect on an unwrapped model, or None."""
+    forward = model.__dict__.get(_KEY)
+    return None if forward is None or forward.settings is None else forward
 
 
 def _outermost(module: nn.Module) -> list[Any]:
@@ -45,35 +173,31 @@ def _language_model(model: nn.Module) -> Any:
     inner, *others = _outermost(model) or [model]
     if any(other is not inner for other in others):
         raise TypeError(f"a {type(model).__name__} holds several models; pass one of them")
-    if not isinstance(inner, PreTrainedModel) or not _is_causal(inner):
-        raise TypeError(
-            "model must be a causal language model, such as AutoModelForCausalLM loads, got a "
-            f"{type(inner).__name__}; for other models use rjm_fast.hf.patch_trainer, or "
-            "call rjm_loss on the logits"
-        )
-    return inner
-
-
-def _active_forward(model: nn.Module) -> PatchedForward | None:
-    forward = model.__dict__.get(KEY)
-    return None if forward is None or forward.settings is None else forward
+    if isinstance(inner, PreTrainedModel) and not getattr(inner.config, "is_encoder_decoder", None):
+        names = {kind.__name__ for kind in type(inner).__mro__}
+        listed = not names.isdisjoint(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
+        if listed or patch_of(inner) or LOSS_MAPPING.get(inner.loss_type) is ForCausalLMLoss:
+            return inner
+    raise TypeError(
+        "model must be a causal language model, such as AutoModelForCausalLM loads, got a "
+        f"{type(inner).__name__}; for other models use rjm_fast.hf.patch_trainer, or "
+        "call rjm_loss on the logits"
+    )
 
 
 def _install(model: Any, settings: Settings, watch: Watch | None = None) -> None:
-    forward = _active_forward(model)
-    if forward is None:
-        forward = PatchedForward(model, watch or Watch(model))
-        ours: dict[str, Any] = {KEY: forward, "forward": forward, "_loss_function": None}
-        ours[REPLICATE] = functools.partial(_replica_of, forward)
-        if _UNWRAPPED in model.__dict__:
-            ours[_UNWRAPPED] = forward
-        if LOSS_MAPPING.get(model.loss_type) is ForCausalLMLoss and leaves_labels_unshifted(model):
-            ours["loss_type"] = "ForMaskedLM"  # so that Trainer counts each row's first label too
-        forward.displaced = assign(model, ours)
+    # One that is no longer in effect has stayed if somebody had wrapped it.
+    forward = model.__dict__.get(_KEY) or PatchedForward(model)
+    if forward.settings is None:
+        ours = {"_loss_function": None, _REPLICATE: functools.partial(_replica_of, forward)}
+        if _KEY not in model.__dict__:
+            names = (_KEY, "forward", *([_UNWRAPPED] if _UNWRAPPED in model.__dict__ else []))
+            ours |= dict.fromkeys(names, forward)
+        forward.displaced |= assign(model, ours)
+        forward.watch = watch
     forward.settings = settings
-    # Code that goes round the patched forward still gets RJM.
-    cause = "" if settings.keep_logits else "the patched forward was bypassed (see patch_trainer)"
-    model.__dict__["_loss_function"] = CausalLoss(settings.options, cause, forward.watching())
+    forward.complete()
+    model.__dict__["_loss_function"] = _loss.CausalLoss(settings.options, forward.watch)
 
 
 def _replica_of(forward: PatchedForward) -> Any:
@@ -82,74 +206,100 @@ def _replica_of(forward: PatchedForward) -> Any:
 
 def _replica(model: Any) -> Any:
     """Copy the model for nn.DataParallel, whose own copy would call the original's forward."""
-    replica, forward = getattr(type(model), REPLICATE)(model), model.__dict__[KEY]
-    assign(replica, {**forward.displaced, "forward": None, KEY: None})
-    _install(replica, forward.settings, forward.watching())
+    forward = model.__dict__[_KEY]
+    replica = getattr(type(model), _REPLICATE)(forward.complete())
+    assign(replica, {**forward.displaced, "forward": None, _KEY: None})
+    _install(replica, forward.settings, forward.watch)
     return replica
 
 
-@contextlib.contextmanager
-def suspended(model: nn.Module) -> Iterator[None]:
-    """Let a patched model act as an unpatched one, for a trainer that brings our loss itself."""
-    forward = _active_forward(model)
-    if forward is None:
-        yield
-        return
-    settings, watch = forward.settings, forward.watching()
-    forward.settings, watch.enabled = None, False
-    standing = assign(model, {"_loss_function": None})
-    try:
-        yield
-    finally:
-        forward.settings, watch.enabled = settings, True
-        assign(model, standing)
-
-
-def patch(model: Model, *, keep_logits: bool | None = None, **loss_options: Any) -> Model:
+def patch(
+    model: Model,
+    *,
+    keep_logits: bool | None = None,
+    q: float | Tensor | None = None,
+    ce_weight: float | Tensor | None = None,
+    label_smoothing: float | None = None,
+    z_loss: float | None = None,
+    weight: Tensor | None = None,
+    ignore_index: int | None = None,
+    logit_scale: float | None = None,
+    softcap: float | None = None,
+    backend: str | None = None,
+    max_scratch_bytes: int | None = None,
+    skip_ignored: bool | None = None,
+) -> Model:
     """Make a causal language model return the RJM loss when it is given labels.
 
     The head and the loss are fused, so the logits are never built and ``output.logits`` is
-    ``None``. If the head or what follows it cannot be fused, the loss comes from the model's own
-    logits, with a warning. Calls without labels are unchanged. Patching again replaces the options.
-    If the model then trains on another loss, it warns. With a trainer, use :func:`patch_trainer`.
+    ``None``. The forward also takes a ``sample_weight``, aligned like ``labels``. Calls without
+    labels are unchanged, and patching again replaces the options. If the first backward pass in
+    training goes round this loss, it raises. With a trainer, use :func:`patch_trainer`.
+
+    The options are those of :func:`rjm_fast.linear_rjm_loss`, and ``None`` means its default.
 
     Args:
         model: A Transformers model, changed in place. It may be wrapped, before or afterwards, by
             PEFT, DDP, FSDP2 or ``torch.compile``.
         keep_logits: Whether a call with labels builds and returns the logits. By default it does
             so only in evaluation (``model.eval()`` under ``no_grad``), for ``compute_metrics``.
-        **loss_options: ``q``, ``ce_weight``, ``label_smoothing``, ``z_loss``, ``weight``,
-            ``ignore_index``, ``logit_scale``, ``softcap``, ``backend``, ``max_scratch_bytes`` and
-            ``skip_ignored``, as in :func:`rjm_fast.linear_rjm_loss`. The model's own scaling and
-            softcap apply by themselves, before these.
+        q: The power of the target's probability. It is 0.1 if ``ce_weight`` is not given either.
+        ce_weight: The weight of an added cross entropy.
+        label_smoothing: The share of each target that is spread over all classes.
+        z_loss: The weight of the squared log-sum-exp.
+        weight: A weight for each class.
+        ignore_index: A label that is ignored, as -100 always is.
+        logit_scale: A factor on the logits, after the model's own scale and softcap.
+        softcap: A soft limit on the logits, after ``logit_scale``.
+        backend: The kernels to use.
+        max_scratch_bytes: The size of a chunk of logits.
+        skip_ignored: Whether ignored positions are left out of the head's products.
 
     Returns:
         ``model``.
 
     Raises:
-        TypeError: It is not a causal language model, or an option is unknown.
+        TypeError: It is not a causal language model, or an option has the wrong type.
+        ValueError: An option is out of its range.
+
+    Example:
+        >>> from transformers import GPT2Config, GPT2LMHeadModel
+        >>> model = patch(GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=12)), q=0.1)
+        >>> tokens = torch.tensor([[5, 6, 7]])
+        >>> model(tokens, labels=tokens).loss.backward()
     """
-    if keep_logits is not None and not isinstance(keep_logits, bool):
-        raise TypeError(f"keep_logits must be True, False or None, got {keep_logits!r}")
-    options = complete_options(loss_options, with_head=True)
+    given = _loss.given_options(locals())
     inner = _language_model(model)
-    warn_of_defaults(loss_options)
-    _install(inner, Settings(options, keep_logits))
+    _install(inner, Settings(_loss.language_model_defaults(given) | given, keep_logits))
     return model
 
 
 def unpatch(model: Model) -> Model:
-    """Undo :func:`patch`, and return the model. A model that is not patched stays as it is."""
+    """Undo :func:`patch`. A model that is not patched stays as it is.
+
+    Args:
+        model: A causal language model, changed in place. It may be wrapped.
+
+    Returns:
+        ``model``.
+
+    Raises:
+        TypeError: It is not a causal language model.
+
+    Example:
+        >>> from transformers import GPT2Config, GPT2LMHeadModel
+        >>> model = unpatch(patch(GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=12)), q=0.1))
+    """
     inner = _language_model(model)
-    forward = _active_forward(inner)
-    if forward is None:
+    if (forward := patch_of(inner)) is None:
         return model
-    forward.settings = None
-    forward.watching().remove()
-    restored = dict(forward.displaced)
-    if inner.__dict__.get("forward") is not forward:
-        del restored["forward"], restored[KEY]  # whoever wrapped it still calls it
-    if inner.__dict__.get(_UNWRAPPED) is not forward:
-        restored.pop(_UNWRAPPED, None)
-    assign(inner, restored)
+    for handle in forward.watch.handles if forward.watch else ():
+        handle.remove()
+    forward.settings = forward.watch = None
+    # Whoever wrapped the forward still calls it.
+    wrapped = inner.__dict__.get("forward") is not forward
+    staying = ["forward", _KEY] if wrapped else []
+    staying += [_UNWRAPPED] if inner.__dict__.get(_UNWRAPPED) is not forward else []
+    assign(inner, {name: x for name, x in forward.displaced.items() if name not in staying})
+    forward.displaced = {name: forward.displaced[name] for name in ("forward", _KEY)}
     return model

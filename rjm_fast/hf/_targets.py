@@ -5,27 +5,21 @@ model shifts its labels. So both ways are counted, and the targets that arrive c
 stays on the device.
 """
 
-from __future__ import annotations
-
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._backends import counting
 from .._core.options import describe
-from ._loss import next_tokens
-from ._recognition import own_loss
 
-IGNORED = -100
+IGNORED = -100  # in Transformers
 _ALL, _AFTER_FIRST, _SHIFT_LABELS = range(3)  # the entries of a count
 
-UNMATCHED = (
-    "the model's targets are not the batch's labels, as they are or shifted by one, so "
-    "patch_trainer cannot count or weigh them; call the model without labels, and rjm_loss on its "
-    "logits"
-)
+ADVICE = "call the model without labels, and rjm_fast.rjm_loss on its logits"
+UNMATCHED = f"the model's targets are not the labels, as they are or shifted by one; {ADVICE}"
 
 
 def exact_dtype(device: torch.device) -> torch.dtype:
@@ -33,8 +27,15 @@ def exact_dtype(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
-def _masked(labels: Tensor, ignore_index: int) -> Tensor:
-    return labels.long().masked_fill(labels == ignore_index, IGNORED)
+def masked(labels: Tensor, ignore_index: int) -> Tensor:
+    """Give the labels that do not count the value ``IGNORED``."""
+    labels = labels if labels.is_floating_point() else labels.long()
+    return torch.where(counting.counted(labels, ignore_index), labels, IGNORED)
+
+
+def next_tokens(labels: Tensor, fill: float) -> Tensor:
+    # Shifting the labels, not the logits, copies nothing large.
+    return F.pad(labels[..., 1:], (0, 1), value=fill)
 
 
 def _rows(values: Tensor) -> Tensor:
@@ -42,61 +43,44 @@ def _rows(values: Tensor) -> Tensor:
     return values.reshape(-1, values.shape[-1] if values.dim() > 1 else 1)
 
 
-def _labels(batch: Mapping[str, Any], name: str, options: dict[str, Any]) -> Tensor:
-    labels = batch.get(name)
-    if labels is None:
-        raise ValueError(f"patch_trainer needs {name!r} in each batch, which has {list(batch)}")
-    if not isinstance(labels, Tensor) or labels.is_floating_point():
-        raise own_loss(f"{name} are not class indices but {describe(labels)}")
-    return _rows(_masked(labels, options["ignore_index"]))
-
-
-def count(
-    batches: Sequence[Mapping[str, Any]], options: dict[str, Any], device: torch.device
-) -> Tensor:
-    """Return the denominator of the batches' mean, for each way to take targets from labels."""
-
-    def size(targets: Tensor) -> Tensor:
-        counted, weight = targets != IGNORED, options["weight"]
-        amounts = counted if weight is None else weight.to(device)[targets * counted] * counted
-        return amounts.sum(dtype=exact_dtype(device))
-
-    sizes = []
-    for batch in batches:
-        labels = _labels(batch, "labels", options).to(device)
-        shifted = labels[:, 1:]
-        if batch.get("shift_labels") is not None:
-            shifted = _labels(batch, "shift_labels", options).to(device)
-        sizes.append(torch.stack([size(labels), size(labels[:, 1:]), size(shifted)]))
-    return torch.stack(sizes).sum(0)
-
-
-class Alignment(NamedTuple):
+class Targets(NamedTuple):
     """One way to take targets from labels. The first two have one entry for each position."""
 
     target: Tensor
     sample_weight: Tensor | None
-    denominator: Tensor
+    denominator: Any
 
 
 class Labels:
-    """A batch's labels and their weights, with the count of the step that it belongs to."""
+    """A batch's labels and their weights. Floating-point labels are a multi-label classifier's."""
 
-    def __init__(self, batch: Mapping[str, Any], options: dict[str, Any], counts: Tensor) -> None:
-        self.labels, self.counts = _labels(batch, "labels", options), counts
-        self.ignore_index = options["ignore_index"]
-        self.shift_labels = self.weights = None
-        if batch.get("shift_labels") is not None:
-            self.shift_labels = _labels(batch, "shift_labels", options)
-        if (weights := batch.get("sample_weight")) is not None:
-            shape = tuple(batch["labels"].shape)
-            if not isinstance(weights, Tensor) or weights.shape != shape:
+    def __init__(self, batch: Mapping[str, Any], options: dict[str, Any]) -> None:
+        labels, given, weights = map(batch.get, ("labels", "shift_labels", "sample_weight"))
+        if not isinstance(labels, Tensor):
+            raise ValueError(f"each batch needs a tensor 'labels', but it has {list(batch)}")
+        self.labels = _rows(masked(labels, options["ignore_index"]))
+        self.shift_labels = None if given is None else _rows(masked(given, options["ignore_index"]))
+        self.class_weight = None if labels.is_floating_point() else options["weight"]
+        self.weights = None
+        if weights is not None:
+            shapes = (labels.shape, labels.shape[:1])
+            if not isinstance(weights, Tensor) or weights.shape not in shapes:
                 raise ValueError(
-                    f"sample_weight must have the shape of labels, {shape}, got {describe(weights)}"
+                    f"sample_weight must have the shape of labels, {tuple(labels.shape)}, or one "
+                    f"entry for each sample, got {describe(weights)}"
                 )
-            self.weights = _rows(weights if weights.is_floating_point() else weights.float())
+            weights = weights if weights.is_floating_point() else weights.float()
+            self.weights = _rows(weights).to(labels.device).expand_as(self.labels)
 
-    def _alignments(self, width: int) -> list[Alignment]:
+    def count(self) -> Tensor:
+        """Return the denominator of the batch's mean, for each way to take targets from labels."""
+        device, shifted = self.labels.device, self.labels[:, 1:]
+        weight = None if self.class_weight is None else self.class_weight.to(device)
+        ways = (self.labels, shifted, shifted if self.shift_labels is None else self.shift_labels)
+        real = exact_dtype(device)
+        return torch.stack([counting.shares(way, weight, IGNORED, real).sum() for way in ways])
+
+    def _ways(self, width: int, counts: Tensor) -> list[Targets]:
         """Return the ways to fill rows of this width, those that predict the next token first."""
         prefix = width - self.labels.shape[1]  # PEFT's virtual tokens; -1 if the model slices
 
@@ -104,9 +88,9 @@ class Labels:
             values = F.pad(values, (max(prefix, 0), 0), value=fill)
             return (next_tokens(values, fill) if shift else values)[:, :width].flatten()
 
-        def way(shift: bool, entry: int) -> Alignment:
+        def way(shift: bool, entry: int) -> Targets:
             weights = None if self.weights is None else fitted(self.weights, 0, shift)
-            return Alignment(fitted(self.labels, IGNORED, shift), weights, self.counts[entry])
+            return Targets(fitted(self.labels, IGNORED, shift), weights, counts[entry])
 
         ways = [way(True, _ALL if prefix > 0 else _AFTER_FIRST)]
         if prefix == 0 and self.shift_labels is not None:
@@ -116,17 +100,17 @@ class Labels:
             ways.insert(0, way(True, _SHIFT_LABELS)._replace(target=given.flatten()))
         return [*ways, way(False, _ALL)] if prefix >= 0 else ways
 
-    def align(self, target: Tensor, ignore_index: int, shift: bool) -> tuple[Alignment, Tensor]:
-        """Return the way that gives the model's targets, and whether there is one.
+    def align(self, target: Tensor, counts: Any, shift: bool) -> tuple[Targets, Tensor]:
+        """Return the way that gives the model's flat, masked targets, and whether there is one.
 
+        ``counts`` is the step's denominator, for each way or for all; None takes the batch's own.
         With ``shift``, each position predicts the next label even if the model's own does not.
         """
-        target = _masked(_masked(target, ignore_index), self.ignore_index)
-        target = target.flatten().to(self.labels.device)
-        rows, length = self.labels.shape
+        target, (rows, length) = target.to(self.labels.device), self.labels.shape
         if target.numel() % rows or target.numel() < rows * (length - 1):
             raise RuntimeError(UNMATCHED)
-        ways = self._alignments(target.numel() // rows)
+        counts = self.count() if counts is None else torch.as_tensor(counts, device=target.device)
+        ways = self._ways(target.numel() // rows, counts.reshape(-1).expand(3))
         matches = torch.stack([(way.target == target).all() for way in ways])
         if shift:
             return ways[0], matches.any()
@@ -136,4 +120,4 @@ class Labels:
             return None if values[0] is None else torch.stack(values).index_select(0, index)[0]
 
         weights = chosen([way.sample_weight for way in ways])
-        return Alignment(target, weights, chosen([way.denominator for way in ways])), matches.any()
+        return Targets(target, weights, chosen([way.denominator for way in ways])), matches.any()

@@ -15,7 +15,6 @@ if not all(
 def _no_unexpected_fallback():
     with warnings.catch_warnings():
         warnings.filterwarnings("error", module="rjm_fast")
-        warnings.filterwarnings("ignore", "This language model got neither")
         yield
 
 

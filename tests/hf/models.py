@@ -97,6 +97,7 @@ def make_batch(rows=3, length=9):
 
 
 def loss_of(logits, labels, **options):
+    options = options if "ce_weight" in options else {"q": 0.1, **options}
     return loss_and_nll(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten(), **options)[0]
 
 

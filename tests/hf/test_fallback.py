@@ -151,6 +151,7 @@ def test_a_checkpointed_head(reentrant):
         assert_trains_right(patch(model), stock, fused=not reentrant)
 
 
+@pytest.mark.slow
 def test_compiled_with_a_graph_break_and_a_fallback():
     def change(z):
         halved = z / 2
@@ -236,16 +237,16 @@ def test_a_parametrised_head_is_fused():
 def test_going_round_the_patched_forward_still_gives_rjm():
     model, stock = make_pair()
     tokens, labels = make_batch()
-    with pytest.warns(UserWarning, match="bypassed"):
-        loss = type(model).forward(patch(model), tokens, labels=labels).loss
+    loss = type(model).forward(patch(model), tokens, labels=labels).loss
     assert_same_training(model, loss, stock, expected_loss(stock, tokens, labels))
 
 
 def test_a_model_that_calls_cross_entropy_itself_keeps_its_own_alignment():
     model, stock = make_pair("bart")
     tokens, labels = make_batch()
-    with pytest.warns(UserWarning, match="computes its loss itself"):
-        loss = patch(model, q=0.3)(tokens, labels=labels).loss
+    output = patch(model, q=0.3)(tokens, labels=labels)
+    loss = output.loss
+    assert output.logits is None
     unshifted = loss_and_nll(stock(tokens).logits.flatten(0, 1), labels.flatten(), q=0.3)[0]
     assert_same_training(model, loss, stock, unshifted)
 
@@ -255,6 +256,8 @@ def test_a_model_that_calls_cross_entropy_itself_keeps_its_own_alignment():
     [
         lambda z, y: F.nll_loss(z.log_softmax(1), y),
         lambda z, y: F.cross_entropy(z, y, reduction="sum"),
+        lambda z, y: F.cross_entropy(z, y, label_smoothing=0.1),
+        lambda z, y: F.cross_entropy(z.T[None], y[None]),
         lambda z, y: F.cross_entropy(z, y) + F.cross_entropy(z, y),
     ],
 )

@@ -1,7 +1,6 @@
-"""Ways in which a patch, or compute_loss_func, could train something else in silence."""
+"""Ways in which a patch could train something else in silence."""
 
 import copy
-import functools
 import gc
 import pickle
 import weakref
@@ -10,25 +9,36 @@ import pytest
 import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
-from transformers import Seq2SeqTrainer
 
-import rjm_fast
-from rjm_fast.hf import compute_loss_func, patch, patch_trainer
+from rjm_fast.hf import patch, patch_trainer
 
 from ..reference import assert_close
-from ..test_docs import example_in_docs
-from .models import assert_same_training, assert_trains_right, make_batch, make_model, make_pair
-from .trainers import make_case, make_trainer
+from .models import assert_trains_right, make_batch, make_model, make_pair
+from .trainers import make_trainer
 
 
 @pytest.mark.parametrize("frozen", [False, True])
-def test_any_forward_that_takes_its_own_loss_is_noticed(frozen):
+def test_a_first_backward_that_goes_round_the_patch_raises(frozen):
     model, (tokens, labels) = patch(make_model(), q=0.1), make_batch()
     model.model.requires_grad_(not frozen)
+    other = model(tokens).logits.logsumexp(-1).mean()
+    with pytest.raises(RuntimeError, match=r"not rjm_fast's.*patch_trainer"):
+        other.backward()
+
     model(tokens, labels=labels).loss.backward()
+    model(tokens).logits.logsumexp(-1).mean().backward()  # a second loss of the user's
+
     model.forward = lambda tokens: model.lm_head(model.model(tokens)[0]).logsumexp(-1).mean()
-    with pytest.warns(UserWarning, match="the patch has no effect.*patch_trainer"):
+    with pytest.raises(RuntimeError, match=r"not rjm_fast's.*patch_trainer"):
         model(tokens).backward()
+
+
+@pytest.mark.slow
+def test_a_compiled_model_is_watched_too():
+    torch.compiler.reset()
+    model = patch(make_model(num_hidden_layers=0), q=0.1)
+    with pytest.raises(RuntimeError, match="patch_trainer"):
+        torch.compile(model, backend="eager")(make_batch()[0]).logits.sum().backward()
 
 
 def test_a_further_loss_beside_ours_is_no_bypass():
@@ -55,14 +65,6 @@ def test_a_copy_of_a_prepared_model_trains_itself(patch_first):
     assert_trains_right(pickle.loads(pickle.dumps(twin)), stock, q=0.2)
 
 
-@pytest.mark.parametrize("name", ["bart", "trocr"])
-def test_decoders_with_their_own_mean_accumulate_to_the_whole_batch(name, tmp_path):
-    model, reference, batch = make_case(name)
-    trainer = make_trainer(patch(model, q=0.3), batch, tmp_path)
-    with pytest.warns(UserWarning, match="computes its loss itself"):
-        reference.assert_step(trainer, batch, q=0.3)
-
-
 def test_kosmos_divides_by_the_count_that_it_is_given():
     from transformers.models.kosmos2_5 import modeling_kosmos2_5 as kosmos
 
@@ -81,7 +83,7 @@ def test_the_weights_are_freed_without_a_collection(with_trainer, tmp_path):
     model, (tokens, labels) = patch(make_model(), q=0.1), make_batch()
     model(tokens, labels=labels).loss.backward()
     if with_trainer:
-        patch_trainer(make_trainer(model, {"input_ids": tokens}, tmp_path), q=0.1)
+        patch_trainer(make_trainer(model, {"input_ids": tokens}, tmp_path))
     gc.collect()
     gc.disable()
     try:
@@ -90,45 +92,3 @@ def test_the_weights_are_freed_without_a_collection(with_trainer, tmp_path):
         assert weight() is None
     finally:
         gc.enable()
-
-
-def test_compute_loss_func_warns_where_the_shift_is_ambiguous():
-    model, reference, batch = make_case("bart")
-    outputs = model(batch["input_ids"])
-    with pytest.warns(UserWarning, match="shift=True or shift=False"):
-        compute_loss_func(outputs, batch["labels"])
-    assert_close(compute_loss_func(outputs, batch["labels"], shift=False), reference.loss(batch))
-    with pytest.warns(UserWarning, match="also counts the labels of 0"):
-        compute_loss_func(outputs, batch["labels"].clamp(min=0), 9, shift=False, ignore_index=0)
-
-
-def test_compute_loss_func_refuses_a_decoder_that_was_fed_the_source(tmp_path):
-    model, reference, batch = make_case("bart-seq2seq")
-    loss = functools.partial(compute_loss_func, q=0.3)
-    with pytest.raises(ValueError, match=r"fed the source.*patch_trainer"):
-        make_trainer(model, batch, tmp_path, Seq2SeqTrainer, compute_loss_func=loss).train()
-    batch["decoder_input_ids"] = model.prepare_decoder_input_ids_from_labels(batch["labels"])
-    trainer = make_trainer(model, batch, tmp_path, Seq2SeqTrainer, compute_loss_func=loss)
-    reference.assert_step(trainer, batch, q=0.3)
-
-
-def test_the_recipes_in_the_docs():
-    (model, stock), (tokens, labels), names = make_pair("phi"), make_batch(), {"rjm_fast": rjm_fast}
-    exec(example_in_docs("def log_probability") + example_in_docs("def policy_loss"), names)
-    counted = labels[:, 1:] != -100
-
-    def log_p():
-        every = stock(tokens).logits[:, :-1].log_softmax(-1)
-        return every.gather(-1, labels[:, 1:, None].clamp(min=0))[..., 0] * counted
-
-    margins = (
-        each[0] - each[1]
-        for each in (names["log_probability"](model, tokens, labels), log_p().sum(1))
-    )
-    ours, exact = (-torch.nn.functional.logsigmoid(0.1 * margin) for margin in margins)
-    assert_same_training(model, ours, stock, exact)
-    advantages = torch.randn(labels.shape, dtype=torch.float64)
-    exact = -(log_p() * advantages[:, 1:]).sum() / counted.sum()
-    assert_same_training(
-        model, names["policy_loss"](model, tokens, labels, advantages), stock, exact
-    )

@@ -14,6 +14,7 @@ from accelerate.hooks import ModelHook, add_hook_to_module
 from accelerate.state import AcceleratorState
 
 import rjm_fast.hf
+from rjm_fast._core import options
 from rjm_fast.hf import patch, unpatch
 
 from ..reference import assert_close
@@ -28,8 +29,14 @@ def assert_is_stock(model, stock):
 
 def test_the_public_names():
     public = {name for name in vars(rjm_fast.hf) if not name.startswith("_")}
-    names = {"compute_loss_func", "patch", "patch_trainer", "unpatch"}
+    names = {"patch", "patch_trainer", "unpatch"}
     assert public == set(rjm_fast.hf.__all__) == names
+
+
+@pytest.mark.parametrize("function", [patch, rjm_fast.hf.patch_trainer])
+def test_every_option_of_the_table_is_in_the_signature(function):
+    names = [*inspect.signature(function).parameters][1:]
+    assert {*names} == {*options.defaults("trainer"), "keep_logits"}
 
 
 def test_transformers_is_optional():
@@ -113,7 +120,8 @@ def test_a_replica_for_data_parallel_uses_its_own_modules():
 def test_without_labels_nothing_changes():
     model, stock = (each.eval() for each in make_pair("gemma2"))
     tokens = make_batch()[0]
-    assert inspect.signature(patch(model).forward) == inspect.signature(stock.forward)
+    ours, theirs = (inspect.signature(each.forward).parameters for each in (patch(model), stock))
+    assert [each for each in ours.values() if each.name != "sample_weight"] == [*theirs.values()]
     assert torch.equal(model(tokens).logits, stock(tokens).logits)
     ours, theirs = (each.generate(tokens, max_new_tokens=4, num_beams=2) for each in (model, stock))
     assert torch.equal(ours, theirs)

@@ -1,15 +1,18 @@
 """patch_trainer in Transformers' own trainers, against float64."""
 
 import copy
+import inspect
+import logging
 import math
 import os
+import re
 import sys
-import warnings
 
 import peft
 import pytest
 import torch
 import transformers
+import trl
 from torch.distributed.tensor import DTensor
 from transformers import Seq2SeqTrainer, Trainer
 from transformers.distributed import DistributedConfig
@@ -17,7 +20,7 @@ from transformers.distributed import DistributedConfig
 from rjm_fast.hf import patch, patch_trainer
 
 from ..reference import assert_close, expect, relative_error
-from .models import CLASSES, OTHERS
+from .models import CLASSES, OTHERS, make_model
 from .test_peft import lora
 from .trainers import Reference, make_case, make_sft_trainer, make_trainer, samples, weights
 
@@ -63,34 +66,27 @@ def test_smoothing_class_weights_sample_weights_and_ignore_index(name, tmp_path)
     reference.assert_step(patch_trainer(trainer, **options), batch, label_smoothing=0.2, **options)
 
 
-def test_a_collator_that_drops_the_sample_weights_is_refused(tmp_path):
-    model, _, batch = make_case()
-    batch["sample_weight"] = torch.ones(4, 12)
-
-    def collate(rows):
-        return {name: torch.stack([row[name] for row in rows]) for name in ("input_ids", "labels")}
-
-    with pytest.raises(ValueError, match="the collator dropped it"):
-        patch_trainer(make_trainer(model, batch, tmp_path, data_collator=collate), q=0.1).train()
-
-
 @pytest.mark.parametrize("checkpointing", [False, True])
-def test_lora_over_a_patched_model(checkpointing, tmp_path):
+def test_lora_over_a_patched_model_whose_options_stay_unless_others_are_given(
+    checkpointing, tmp_path
+):
     model, _, batch = make_case()
     model = peft.get_peft_model(model, lora()).double()
     reference = Reference(copy.deepcopy(model), shifts=True)
     settings = {"gradient_checkpointing": checkpointing}
-    trainer = make_trainer(patch(model, q=0.9), batch, tmp_path, settings=settings)
-    reference.assert_step(patch_trainer(patch_trainer(trainer, q=1), q=0.3), batch, q=0.3)
+    trainer = make_trainer(patch(model, q=0.9, z_loss=0.1), batch, tmp_path, settings=settings)
+    given = {"q": 0.3} if checkpointing else {}
+    patch_trainer(patch_trainer(trainer, q=1, ce_weight=2), **given)
+    reference.assert_step(trainer, batch, **{"q": 0.9, "z_loss": 0.1, **given})
 
 
-def test_the_routers_loss_keeps_the_trainers_scaling(tmp_path):
+def test_the_routers_loss_counts_once(tmp_path):
     sizes = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
-    model, _, batch = make_case("mixtral", dtype=torch.float32, **sizes)
-    stock, start = copy.deepcopy(model), weights(model)
-    make_trainer(stock, batch, tmp_path).train()
-    patch_trainer(make_trainer(model, batch, tmp_path), q=0, ce_weight=0.5).train()
-    assert_close((weights(model) - start).float(), weights(stock) - start)
+    model, reference, batch = make_case("mixtral", **sizes)
+    router = sum(reference.model(x["input_ids"][None]).aux_loss for x in samples(batch)) / 4
+    reference.step(reference.loss(batch, q=0.3) + 0.5 * router)
+    patch_trainer(make_trainer(model, batch, tmp_path), q=0.3).train()
+    reference.assert_same_update(model, torch.float32)  # which the router computes in
 
 
 def test_bfloat16_autocast_is_as_good_as_the_stock_trainers(tmp_path):
@@ -164,19 +160,127 @@ def test_predict_with_generate(tmp_path):
     assert ours.metrics["test_loss"] == pytest.approx(reference.loss(batch, q=0.3).item(), rel=1e-9)
 
 
-def test_only_a_language_model_is_warned_of_the_default(tmp_path):
-    warnings.filterwarnings("error", "This language model")
-    patch_trainer(make_trainer(*make_case("sequences")[::2], tmp_path))
-    patch(make_case()[0], q=0.5)
-    with pytest.warns(UserWarning, match="neither q nor ce_weight"):
-        patch_trainer(make_trainer(*make_case()[::2], tmp_path))
-    with pytest.warns(UserWarning, match="neither q nor ce_weight"):
-        patch(make_case()[0])
+@pytest.mark.parametrize(("name", "q"), [("llama", 0.1), ("masked", 0.1), ("sequences", 0.5)])
+def test_the_default_q(name, q, tmp_path, monkeypatch):
+    (model, reference, batch), lines = make_case(name), []
+    monkeypatch.setattr(logging.getLogger("rjm_fast"), "handle", lines.append)
+    reference.assert_step(patch_trainer(make_trainer(model, batch, tmp_path)), batch, q=q)
+    assert ["q=0.1" in line.getMessage() for line in lines] == [True] * (q == 0.1)
+
+
+def test_eval_loss_is_the_mean_over_all_targets_for_any_batch_size(tmp_path):
+    model, reference, batch = make_case()
+    batch["labels"][2], batch["sample_weight"] = -100, torch.rand(4, 12, dtype=torch.float64)
+    options = {"q": 0.3, "weight": torch.rand(CLASSES, dtype=torch.float64)}
+    trainer = patch_trainer(make_trainer(model, batch, tmp_path), **options)
+    for size in (1, 3, 8):
+        trainer.args.per_device_eval_batch_size = size
+        expected = reference.loss(batch, **options).item()
+        assert trainer.evaluate()["eval_loss"] == pytest.approx(expected, rel=1e-12)
+
+
+def test_without_targets_the_metrics_are_nan_and_no_weight_moves(tmp_path):
+    model, reference, batch = make_case()
+    batch["labels"].fill_(-100)
+    trainer = patch_trainer(make_trainer(model, batch, tmp_path), q=0.3)
+    trainer.train()
+    metrics = trainer.evaluate()
+    for name in ("loss", "nll", "perplexity", "entropy", "mean_token_accuracy"):
+        assert math.isnan(metrics[f"eval_{name}"]), name
+    assert torch.equal(weights(model), reference.start)
+
+
+@pytest.mark.parametrize("metric", ["eval_perplexity", "held_out_nll"])
+def test_the_best_checkpoint_has_the_least_perplexity(metric, tmp_path):
+    model, _, batch = make_case()
+    settings = {"max_steps": 3, "metric_for_best_model": metric, "load_best_model_at_end": True}
+    settings |= {"eval_strategy": "steps", "save_strategy": "steps", "save_steps": 1}
+    stopping = [transformers.EarlyStoppingCallback(1)]
+    trainer = make_trainer(model, batch, tmp_path, settings=settings, callbacks=stopping)
+    if metric == "held_out_nll":
+        trainer.eval_dataset = {"held_out": trainer.eval_dataset}
+    shared = trainer.args
+    patch_trainer(trainer, q=0.1).train()
+    key = f"eval_{metric.removeprefix('eval_')}"
+    values = [entry[key] for entry in trainer.state.log_history if key in entry]
+    assert values[0] > values[1] > values[2] == trainer.evaluate()[key]
+    assert shared.greater_is_better
+
+
+def test_a_search_still_minimises_the_loss(tmp_path, monkeypatch):
+    def search(trainer, space, objective):
+        metrics = trainer.evaluate()
+        metrics.pop("eval_model_preparation_time")
+        return objective(metrics), metrics["eval_loss"]
+
+    monkeypatch.setattr(Trainer, "hyperparameter_search", search)
+    trainer = patch_trainer(make_trainer(*make_case()[::2], tmp_path), q=0.3)
+    objective, loss = trainer.hyperparameter_search()
+    assert objective == loss
+
+
+@pytest.mark.parametrize("family", ["bert", "llama"])
+def test_a_multi_label_classifier(family, tmp_path):
+    config = make_model(family, num_labels=5, is_decoder=False).config
+    config.problem_type = "multi_label_classification" if family == "bert" else None
+    model = transformers.AutoModelForSequenceClassification.from_config(config).double()
+    reference, weight = Reference(copy.deepcopy(model), False), torch.rand(5, dtype=torch.float64)
+    y, factors = (torch.rand(5, 5) < 0.5).double(), torch.rand(5, dtype=torch.float64)
+    batch = {"input_ids": torch.randint(3, CLASSES, (5, 7)), "labels": y, "sample_weight": factors}
+    settings = {"per_device_train_batch_size": 2, "per_device_eval_batch_size": 3}
+    trainer = make_trainer(model, batch, tmp_path, settings=settings)
+    with pytest.raises(TypeError, match="BinaryRJMLoss, which has no q"):
+        patch_trainer(trainer, q=0.1).train()
+    assert torch.equal(weights(model), reference.start)
+
+    p = torch.cat([reference.model(x[None]).logits for x in batch["input_ids"]]).sigmoid()
+    loss = ((1 - torch.where(y == 1, p, 1 - p).sqrt()) * weight * factors[:, None]).mean()
+    metrics = patch_trainer(trainer, weight=weight).evaluate()
+    assert metrics["eval_loss"] == pytest.approx(loss.item(), rel=1e-9)
+    reference.step(loss)
+    trainer.train()
+    reference.assert_same_update(model)
+
+
+class Penalised(Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
+        loss = 2 * loss + outputs.logits.square().mean()
+        return (loss, outputs) if return_outputs else loss
+
+
+class WithoutCount(Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, **_):
+        return super().compute_loss(model, inputs, return_outputs)
+
+
+@pytest.mark.parametrize("counted", [False, True])
+def test_what_a_subclass_adds_keeps_the_weight_that_trainer_gives_it(counted, tmp_path):
+    model, reference, batch = make_case("gpt2")
+    model.accepts_loss_kwargs = counted
+    penalty = sum(reference.model(x[None]).logits.square().mean() for x in batch["input_ids"])
+    loss = reference.loss(batch, q=0.3)
+    trainer = patch_trainer(make_trainer(model, batch, tmp_path, Penalised), q=0.3)
+    assert trainer.evaluate()["eval_loss"] == pytest.approx((2 * loss + penalty / 4).item())
+    reference.step(2 * loss + penalty / (1 if counted else 4))
+    trainer.train()
+    reference.assert_same_update(model)
+
+
+def test_a_subclass_that_leaves_the_count_out(tmp_path):
+    model, reference, batch = make_case()
+    trainer = patch_trainer(make_trainer(model, batch, tmp_path, WithoutCount), q=0.3)
+    reference.assert_step(trainer, batch, q=0.3)
 
 
 class OwnLoss(Trainer):
-    def compute_loss(self, *args, **kwargs):
-        return 2 * super().compute_loss(*args, **kwargs)
+    def compute_loss(self, model, inputs, *args, **kwargs):
+        return model(**inputs).loss
+
+
+class DroppedLoss(Trainer):
+    def compute_loss(self, model, inputs, *args, **kwargs):
+        return super().compute_loss(model, inputs, True)[1].logits.square().mean()
 
 
 class OwnStep(Trainer):
@@ -186,17 +290,46 @@ class OwnStep(Trainer):
         return loss.detach()
 
 
-@pytest.mark.parametrize("fault", ["compute_loss", "step", "function", "regression", "forward"])
+@pytest.mark.parametrize(
+    "fault", [OwnLoss, DroppedLoss, OwnStep, "function", "regression", "forward"]
+)
 def test_another_loss_is_refused_before_the_weights_change(fault, tmp_path):
     model, reference, batch = make_case("sequences" if fault == "regression" else "llama")
     model.config.problem_type = "regression" if fault == "regression" else None
-    kind = {"compute_loss": OwnLoss, "step": OwnStep}.get(fault, Trainer)
+    kind = Trainer if isinstance(fault, str) else fault
     options = {"compute_loss_func": print} if fault == "function" else {}
     if fault == "forward":  # as Liger does
         model.forward = lambda input_ids, labels, **_: {"loss": model.model(input_ids)[0].sum()}
     with pytest.raises(TypeError, match="linear_cross_entropy"):
         patch_trainer(make_trainer(model, batch, tmp_path, kind, **options), q=0.1).train()
     assert torch.equal(weights(model), reference.start)
+
+
+def test_targets_that_are_not_the_labels_are_refused_before_the_weights_change(tmp_path):
+    model, reference, batch = make_case()
+    stock = model.forward
+    model.forward = lambda input_ids, labels, **_: stock(input_ids, labels=labels.flip(1))
+    with pytest.raises(RuntimeError, match="targets are not the labels"):
+        patch_trainer(make_trainer(model, batch, tmp_path), q=0.1).train()
+    assert torch.equal(weights(model), reference.start)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        (Trainer, "model model_accepts_loss_kwargs n_gpu"),
+        (
+            trl.SFTTrainer,
+            "model _metrics _total_train_tokens _tp_size aux_loss_enabled loss_type max_length "
+            "current_gradient_accumulation_steps router_aux_loss_coef",
+        ),
+    ],
+)
+def test_the_stock_losses_read_no_setting_that_ours_does_not_know(kind, settings):
+    """If this fails after an upgrade, see whether StockLoss.compute_loss must follow."""
+    known = "accelerator average_tokens_across_devices compute_loss_func get_tp_size label_smoother"
+    read = re.findall(r"\bself\.(?:args\.)?(\w+)", inspect.getsource(kind.compute_loss))
+    assert set(read) <= {*known.split(), *settings.split()}
 
 
 def test_unknown_versions_and_other_objects_are_refused(tmp_path, monkeypatch):
@@ -216,7 +349,10 @@ def _join(rank):
 def _train_on_ranks(rank, wrapping, sft, shared, folder):
     _join(rank)
     model, reference, batch = make_case()
+    batch["sample_weight"] = torch.rand(4, 12)
     settings = {
+        "per_device_eval_batch_size": 2,
+        **({"padding_free": True, "max_length": None} if sft else {}),
         "gradient_accumulation_steps": 2,
         "average_tokens_across_devices": shared,
         "train_sampling_strategy": "sequential",
@@ -234,14 +370,36 @@ def _train_on_ranks(rank, wrapping, sft, shared, folder):
     reference.step(sum(reference.loss(each, q=0.3) for each in batches) / len(batches))
     reference.assert_same_update(model)
     first = {name: values[:3] for name, values in batch.items()}  # which the ranks cannot halve
-    nll = trainer.evaluate(trainer.eval_dataset.take(3) if sft else samples(first))["eval_nll"]
-    assert nll == pytest.approx(reference.loss(first, q=0, ce_weight=0.5).item(), rel=1e-9)
+    metrics = trainer.evaluate(trainer.eval_dataset.take(3) if sft else samples(first))
+    assert metrics["eval_loss"] == pytest.approx(reference.loss(first, q=0.3).item(), rel=1e-9)
+    del first["sample_weight"]
+    nll = reference.loss(first, q=0, ce_weight=0.5).item()
+    assert metrics["eval_nll"] == pytest.approx(nll, rel=1e-9)
 
 
-@pytest.mark.parametrize("wrapping", ["ddp", "fsdp2"])
-@pytest.mark.parametrize(("sft", "shared"), [(False, True), (False, False), (True, True)])
+@pytest.mark.parametrize(
+    ("wrapping", "sft", "shared"),
+    [("ddp", False, False), ("ddp", True, True), ("fsdp2", False, True), ("fsdp2", True, True)],
+)
 def test_two_ranks(ranks, wrapping, sft, shared, tmp_path):
     ranks.run(_train_on_ranks, wrapping, sft, shared, tmp_path)
+
+
+def _route_on_ranks(rank, folder):
+    _join(rank)
+    sizes = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
+    model, _, batch = make_case("mixtral", **sizes)
+    model = peft.get_peft_model(model, lora(target_modules=["q_proj", "lm_head"])).double()
+    reference = Reference(copy.deepcopy(model), shifts=True)
+    router = sum(reference.model(x["input_ids"][None]).aux_loss for x in samples(batch)) / 4
+    reference.step(reference.loss(batch, q=0.3) + 0.5 * router)
+    trainer = make_trainer(model, batch, folder, WithoutCount, {"gradient_accumulation_steps": 2})
+    patch_trainer(trainer, q=0.3).train()
+    reference.assert_same_update(model, torch.float32)
+
+
+def test_a_subclass_a_router_and_an_adapter_on_the_head_on_two_ranks(ranks, tmp_path):
+    ranks.run(_route_on_ranks, tmp_path)
 
 
 def _evaluate_first(rank, folder):

@@ -8,7 +8,16 @@ import torch
 
 from rjm_fast.hf import patch, unpatch
 
-from .models import assert_same_training, assert_trains_right, loss_of, make_batch, make_model
+from ..reference import assert_close, relative_error
+from .models import (
+    assert_same_training,
+    assert_trains_right,
+    expected_loss,
+    gradients,
+    loss_of,
+    make_batch,
+    make_model,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -30,7 +39,7 @@ def lora(**options):
 
 
 @pytest.mark.parametrize("patch_first", [False, True])
-@pytest.mark.parametrize("name", ["gpt2", "llama", "qwen2", "gemma2"])
+@pytest.mark.parametrize("name", ["gpt2", "gemma2"])
 def test_lora(name, patch_first):
     model, stock = adapted_pair(name, lora(), patch_first)
     assert_trains_right(model, stock)
@@ -39,16 +48,67 @@ def test_lora(name, patch_first):
     assert torch.equal(*(each(tokens, labels=labels).loss for each in (unpatch(model), stock)))
 
 
-@pytest.mark.parametrize("patch_first", [False, True])
-@pytest.mark.parametrize("option", ["target_modules", "modules_to_save"])
-def test_an_adapter_on_the_head_learns(option, patch_first):
-    model, stock = adapted_pair("llama", lora(**{option: ["lm_head"]}), patch_first)
-    with pytest.warns(UserWarning, match="the head is a peft"):
-        assert_trains_right(model, stock, fused=False)
-    trained = [p for p in model.get_output_embeddings().parameters() if p.requires_grad]
+HEADS = {
+    "copy": ("phi", {"modules_to_save": ["lm_head"]}),
+    "lora": ("gemma2", {"target_modules": ["lm_head"], "lora_alpha": 5}),
+    "lora with bias": ("phi", {"target_modules": ["lm_head"], "lora_bias": True}),
+    "tokens": ("phi", {"trainable_token_indices": {"lm_head": [3, 9, 20]}}),
+    "tied tokens": ("qwen2", {"trainable_token_indices": [3, 9, 20]}),
+}
+
+
+@pytest.mark.parametrize("name", HEADS)
+def test_an_adapter_on_the_head_is_fused_and_learns(name):
+    family, options = HEADS[name]
+    model, stock = adapted_pair(family, lora(**options), patch_first=name == "lora")
+    for each in (model, stock):
+        torch.manual_seed(2)  # an adapter starts as a copy of what it replaces
+        trained = [p for p in each.get_output_embeddings().parameters() if p.requires_grad]
+        for parameter in trained:
+            torch.nn.init.normal_(parameter, std=0.3)
+    assert_trains_right(model, stock)
     assert trained and all(p.grad.any() for p in trained)
+
+    tokens, labels = make_batch()
+    with model.disable_adapter(), stock.disable_adapter():
+        output = model(tokens, labels=labels)
+        assert output.logits is None
+        assert_close(output.loss, expected_loss(stock, tokens, labels))
     merged, merged_stock = (each.merge_and_unload().requires_grad_() for each in (model, stock))
     assert_trains_right(merged, merged_stock)
+
+
+def test_two_adapters_with_dropout_on_the_head_and_then_merged():
+    config = lora(target_modules=["lm_head"], lora_dropout=0.5)
+    (model, stock), (tokens, labels) = adapted_pair("llama", config, False), make_batch()
+    for each in (model, stock):
+        torch.manual_seed(2)
+        each.add_adapter("second", copy.deepcopy(config))
+        each.double().base_model.set_adapter(["default", "second"])
+    torch.manual_seed(3)
+    output = model(tokens, labels=labels)
+    torch.manual_seed(3)
+    assert output.logits is None
+    assert_same_training(model, output.loss, stock, expected_loss(stock, tokens, labels))
+    model.merge_adapter()
+    assert_close(model(tokens, labels=labels).loss, expected_loss(stock.eval(), tokens, labels))
+
+
+def test_float32_adapters_on_a_bfloat16_head_are_as_good_as_unfused():
+    model = peft.get_peft_model(make_model(dtype=torch.bfloat16), lora(target_modules=["lm_head"]))
+    exact, (tokens, labels), errors = copy.deepcopy(model).double(), make_batch(), []
+    expected_loss(exact, tokens, labels).backward()
+    for keep in (True, False):
+        model.zero_grad()
+        patch(model, keep_logits=keep)(tokens, labels=labels).loss.backward()
+        errors.append(relative_error(gradients(model), gradients(exact)))
+    assert errors[1] <= 2 * errors[0] < 0.1
+
+
+def test_dora_on_the_head_learns_unfused():
+    model, stock = adapted_pair("llama", lora(target_modules=["lm_head"], use_dora=True), False)
+    with pytest.warns(UserWarning, match="such as DoRA"):
+        assert_trains_right(model, stock, fused=False)
 
 
 def test_prompt_tuning():

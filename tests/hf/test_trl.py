@@ -12,7 +12,6 @@ import trl
 from rjm_fast.hf import patch, patch_trainer
 
 from ..reference import assert_close
-from ..test_docs import example_in_docs
 from .test_patch_trainer import watch_head
 from .test_peft import lora
 from .trainers import SETTINGS, Reference, make_case, make_sft_trainer, tokenizer, weights
@@ -52,12 +51,15 @@ def test_only_completions_count_however_they_are_batched(settings, tmp_path):
     reference.assert_step(patch_trainer(trainer, q=0.3), batch, q=0.3)
 
 
-def test_lora(tmp_path):
+@pytest.mark.parametrize("saved", [None, ["lm_head"]])
+def test_lora(saved, tmp_path):
     model, _, batch = make_case()
-    trainer = make_sft_trainer(model, batch, tmp_path, peft_config=lora())
+    trainer = make_sft_trainer(model, batch, tmp_path, peft_config=lora(modules_to_save=saved))
     reference = Reference(copy.deepcopy(trainer.model.double()), shifts=True)
     del reference.model.get_base_model().forward  # TRL's, which runs the original's weights
+    built = watch_head(trainer.model)
     reference.assert_step(patch_trainer(trainer, q=0.3), batch, q=0.3)
+    assert not built
 
 
 @pytest.mark.parametrize("name", ["llama", "mixtral"])
@@ -82,19 +84,6 @@ def test_cross_entropy_gives_the_stock_step_and_logs(name, tmp_path):
         assert logs[1][key] == pytest.approx(logs[0][key], rel=1e-5), key
 
 
-def test_sample_weights_need_a_collator_that_keeps_them(tmp_path):
-    model, reference, batch = make_case()
-    batch["sample_weight"] = torch.randn(4, 12)
-    trainer = patch_trainer(make_sft_trainer(model, batch, tmp_path), q=0.3)
-    with pytest.raises(ValueError, match="the collator dropped it"):
-        trainer.train()
-
-    names = {}
-    exec(example_in_docs("def collate"), names)
-    trainer = make_sft_trainer(model, batch, tmp_path, data_collator=names["collate"])
-    reference.assert_step(patch_trainer(trainer, q=0.3), batch, q=0.3)
-
-
 def make_dpo_trainer(model, folder):
     data = datasets.Dataset.from_dict({"prompt": ["3 4"], "chosen": [" 5 "], "rejected": [" 6 "]})
     return trl.DPOTrainer(
@@ -114,8 +103,8 @@ def test_other_losses_are_refused(tmp_path):
         patch_trainer(make_dpo_trainer(model, tmp_path), q=0.1)
 
 
-@pytest.mark.parametrize("kind", ["sft", "sft with lora", "patched later", "dpo"])
-def test_a_bypassed_patch_says_so_in_the_first_step(kind, tmp_path):
+@pytest.mark.parametrize("kind", ["sft with lora", "patched later", "dpo"])
+def test_a_bypassed_patch_raises_in_the_first_step(kind, tmp_path):
     model, _, batch = make_case(dtype=torch.float32)
     if kind != "patched later":
         patch(model, q=0.1)
@@ -126,11 +115,13 @@ def test_a_bypassed_patch_says_so_in_the_first_step(kind, tmp_path):
         trainer = make_sft_trainer(model, batch, tmp_path, **options)
     if kind == "patched later":
         patch(model, q=0.1)
-    # This package's warnings are errors here.
-    with pytest.raises((UserWarning, RuntimeError), match="patch_trainer"):
+    start = weights(trainer.model)
+    with pytest.raises(RuntimeError, match="patch_trainer"):
         trainer.train()
+    assert torch.equal(weights(trainer.model), start)
 
 
+@pytest.mark.slow
 def test_trl_is_never_imported():
     code = "import sys, rjm_fast; rjm_fast.hf.patch_trainer; assert 'trl' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)

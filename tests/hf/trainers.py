@@ -107,10 +107,10 @@ class Reference:
         loss.backward()
         torch.optim.SGD(self.model.parameters(), RATE).step()
 
-    def assert_same_update(self, model):
+    def assert_same_update(self, model, dtype=torch.float64):
         update = weights(self.model) - self.start
         assert update.any()
-        assert_close(weights(model) - self.start, update, "the update")
+        assert_close((weights(model) - self.start).to(dtype), update, "the update")
 
     def assert_step(self, trainer, batch, **options):
         loss = self.loss(batch, **options)

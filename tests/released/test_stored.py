@@ -66,10 +66,15 @@ def test_exported_programs(path):
 
 
 def test_pickled_functions_and_statistics(release):
-    stats, *functions = pickle.loads((release / "values.pickle").read_bytes())
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module, name):
+            return None if name == "compute_loss_func" else super().find_class(module, name)
+
+    with (release / "values.pickle").open("rb") as file:
+        stats, *functions = Unpickler(file).load()
     nll, prediction = stats
     assert type(stats) is rjm_fast.RJMStats and nll.shape == prediction.shape == (6,)
-    for function in functions:
+    for function in filter(None, functions):  # less the one that has been removed
         name = function.__name__
         assert function is (getattr(rjm_fast, name, None) or getattr(rjm_fast.hf, name))
 
@@ -86,4 +91,6 @@ def test_pickled_patched_models(path):
     model = torch.load(path, weights_only=False)
     assert_same_results(path.parent, path.stem, model, store.model_results)
     tokens = torch.ones(1, 3, dtype=torch.long)
+    with pytest.raises(RuntimeError, match="patch_trainer"):
+        model.train()(tokens, num_items_in_batch=3).logits.sum().backward()
     assert rjm_fast.hf.unpatch(model)(tokens, labels=tokens).logits is not None
