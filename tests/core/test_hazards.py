@@ -3,6 +3,7 @@
 import contextlib
 import threading
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -72,6 +73,45 @@ def test_a_change_under_hooks_raises(head, name, context):
         call.tensors[name].zero_()
     with pytest.raises(RuntimeError, match=f"{name} was modified by an inplace operation"):
         loss.backward()
+
+
+CONVERTED = {
+    "a strided target": ("target", lambda x: torch.stack([x, x], 1)[:, 1]),
+    "an int32 target": ("target", torch.Tensor.int),
+    "a bfloat16 sample_weight": ("sample_weight", torch.Tensor.bfloat16),
+    "a float64 weight": ("weight", torch.Tensor.double),
+    "q": ("q", lambda _: torch.tensor(0.5)),
+    "logit_scale": ("logit_scale", lambda _: torch.tensor(2.0, dtype=torch.float64)),
+    "normalizer": ("normalizer", lambda _: torch.tensor([7])),
+}
+
+
+@both_forms
+@pytest.mark.parametrize("kind", CONVERTED)
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, FlopCounterMode], ids=["eager", "mode"])
+def test_a_change_to_what_a_checkpoint_converts_raises(head, kind, mode):
+    call, (name, convert) = Call(head), CONVERTED[kind]
+    call.tensors[name] = convert(call.tensors.get(name))
+    with mode():
+        loss = checkpoint(call, use_reentrant=False)
+    call.tensors[name].fill_(1)
+    with pytest.raises(RuntimeError, match=f"{name} was modified by an inplace operation"):
+        loss.backward()
+
+
+@both_forms
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+@pytest.mark.parametrize("kind", [torch.tensor, np.float32], ids=["tensor", "numpy"])
+def test_every_number_that_works_eagerly_works_compiled(head, backend, kind):
+    numbers = {"label_smoothing": 0.25, "q": 0.25, "ce_weight": 0.5, "logit_scale": 2.0}
+    numbers |= {"softcap": 4.0, "z_loss": 0.125, "normalizer": 3.0}
+    call = Call(head, backend, **numbers)
+    call.options |= {name: kind(value) for name, value in numbers.items()}
+    call.options["ignore_index"] = (np.int64 if kind is np.float32 else kind)(-100)
+    call.assert_right(call())
+    compiled = torch.compile(call.function, backend="aot_eager", fullgraph=True)
+    with torch._functorch.config.patch(donated_buffer=False):
+        call.assert_right(compiled(**call.options | call.tensors))
 
 
 @both_forms
@@ -220,6 +260,37 @@ def test_inplace_backward_spares_logits_that_others_keep_unseen(sharing):
     exact_logits, exact = model(hidden.double())
     exact = exact + loss_and_nll(exact_logits.view(21, -1), target.view(-1))[0]
     assert_close(*(torch.autograd.grad(each, hidden)[0] for each in (loss, exact)))
+
+
+PRODUCERS = {
+    "attention": lambda x: F.scaled_dot_product_attention(*[x[None, None]] * 3)[0, 0],
+    "inverse": torch.linalg.inv,
+    "unsafe chunk": lambda x: x.tanh().unsafe_chunk(2)[0],
+    "unsafe view": lambda x: torch.ops.aten._unsafe_view(x.exp(), (4, 16)),
+    "changed in place": lambda x: x.softmax(1).detach().add_(x),
+    "product": lambda x: (x[None] @ x).squeeze(0),
+    "linear, then in place": lambda x: F.linear(x, x, x[0]).mul_(2).view(4, 16),
+    "cast": lambda x: (x @ x).double()[:, :5],
+    "convolution": lambda x: F.conv1d(x[None], x[:, :, None]),
+}
+
+
+@pytest.mark.parametrize("name", PRODUCERS)
+def test_inplace_backward_overwrites_only_what_a_known_producer_made(name):
+    leaf = (torch.randn(8, 8) + 4 * torch.eye(8)).div(4).requires_grad_()
+    exact = PRODUCERS[name](leaf.double())
+    target = torch.zeros(exact.shape[:1] + exact.shape[2:], dtype=torch.long)
+    logits = PRODUCERS[name](leaf)
+    before = logits.detach().clone()
+    rjm_loss(logits, target, inplace_backward=True).backward()
+    assert_close(leaf.grad, torch.autograd.grad(loss_and_nll(exact, target)[0], leaf)[0].double())
+    assert torch.equal(logits, before) == (list(PRODUCERS).index(name) < 5)
+
+
+@pytest.mark.parametrize("name", ["inplace_backward", "return_stats"])
+def test_a_flag_is_no_string(name):
+    with pytest.raises((TypeError, ValueError), match=f"{name} must be .*False.*, got 'False'"):
+        rjm_loss(torch.ones(1, 2), torch.tensor([0]), **{name: "False"})
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::FutureWarning")

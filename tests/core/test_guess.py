@@ -1,48 +1,18 @@
-"""The plan cache and the guess of grad_output change speed alone."""
+"""The guess of grad_output changes speed alone, and holds one gradient at most."""
 
-import itertools
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from rjm_fast import linear_rjm_loss, rjm_loss, rjm_loss_and_grad
+from rjm_fast import rjm_loss, rjm_loss_and_grad
 from rjm_fast._backends.interface import Stage
 from rjm_fast._core import guess
 
 from ..reference import assert_close, expect
 from ..samples import DTYPES, LAYOUTS, make_case
 from ..subjects.subject import assert_same
-
-
-@pytest.mark.parametrize(
-    ("valid", "equal"),
-    [({"ignore_index": -100}, -100.0), ({"ignore_index": 1}, True), ({"z_loss": 1}, True)],
-    ids=str,
-)
-def test_a_warm_cache_refuses_what_a_cold_one_does(valid, equal):
-    logits, target = torch.randn(8, 20), torch.arange(8)
-    (name,) = valid
-    for function in (rjm_loss, lambda x, t, **given: linear_rjm_loss(x, logits, t, **given)):
-        for _ in range(2):
-            with pytest.raises(TypeError, match=f"{name} must be"):
-                function(logits, target, **{name: equal})
-            function(logits, target, **valid)
-
-
-def test_calls_that_differ_in_one_thing_share_no_plan(backend):
-    logits, target, _ = make_case((6, 6), device=backend.device)
-    variants = [{}, {"q": 0.25}, {"ce_weight": 0.25}, {"reduction": "sum"}, {"normalizer": 3}]
-    for _, options, layout in itertools.product(range(2), variants, ("contiguous", "reversed")):
-        backend.check(LAYOUTS[layout](logits), target, **options)
-    backend.check(logits.double(), target)
-    backend.check(logits, target.int())
-
-
-def test_the_caches_stay_small():
-    for classes in range(2, 400):
-        rjm_loss(torch.ones(1, classes, requires_grad=True), torch.tensor([0]))
-    assert 0 < len(guess.histories) <= 256
 
 
 @pytest.fixture(params=["host", "device"])
@@ -110,3 +80,60 @@ def test_backward_drops_the_plan_of_logits_that_were_laid_out_anew(backend, plac
         loss = backend.loss(leaf, target)
         leaf.data = LAYOUTS[layout](logits)
         assert_close(torch.autograd.grad(loss * scale, leaf)[0], expect(logits, target, scale).grad)
+
+
+def _visits(backend, logits, target, scale):
+    backend.launches.clear()
+    grad = backend.loss_and_grad(logits, target, scale)[1]
+    assert_close(grad, expect(logits, target, scale).grad)
+    return list(backend.launches)
+
+
+def test_a_guess_that_keeps_missing_is_dropped_until_the_value_settles(backend, place):
+    logits, target, _ = make_case((12, 9), device=backend.device)
+    for step in range(6):
+        visits = _visits(backend, logits, target, 0.5 + step)
+    assert visits == [Stage.FORWARD, Stage.BACKWARD]
+    for _ in range(34):
+        visits = _visits(backend, logits, target, 0.25)
+    guesses = (logits.is_cpu and place == "host") or backend.backend.skips_right_guess
+    assert (visits[0] is Stage.STEP) == guesses
+    assert [history.guess for history in guess.histories.values()] == [0.25]
+
+
+@pytest.mark.parametrize(("warm_up", "guesses"), [([], False), ([1, 1], True), ([1, 8, 8], False)])
+def test_a_captured_graph_guesses_only_a_grad_output_that_has_always_been_one(
+    monkeypatch, warm_up, guesses
+):
+    monkeypatch.setattr(guess, "is_on_host", lambda tensor: False)
+    logits, target, _ = make_case((12, 9))
+    for scale in warm_up:
+        (rjm_loss(logits.requires_grad_(), target) * scale).backward()
+    monkeypatch.setattr(guess, "_is_capturing", lambda tensor: True)
+    loss = rjm_loss(logits.requires_grad_(), target)
+    assert bool(_held()) is guesses
+    assert_close(torch.autograd.grad(loss * 3, logits)[0], expect(logits, target, 3.0).grad)
+
+
+def _held():
+    alive = [each for each in gc.get_objects() if type(each) is guess.Guess]
+    return [tuple(grad.shape) for each in alive for grad in each.held]
+
+
+def test_of_many_losses_only_the_first_of_the_largest_holds_a_gradient():
+    cases = [make_case((rows, 9), seed=rows)[:2] for rows in (3, 12, 12, 5, 12)]
+    losses = [rjm_loss(logits.requires_grad_(), target) for logits, target in cases]
+    assert _held() == [(12, 9)]
+    sum(losses).backward()
+    assert _held() == []
+    for logits, target in cases:
+        assert_close(logits.grad, expect(logits, target).grad)
+
+
+def test_a_loss_that_is_never_differentiated_does_not_block_the_guess(backend):
+    logits, target, _ = make_case((12, 9), device=backend.device)
+    forgotten = backend.loss(logits.requires_grad_(), target)
+    assert [_visits(backend, logits, target, 1.0)[0] for _ in range(2)][1] is Stage.STEP or (
+        not logits.is_cpu and backend.name == "torch"
+    )
+    assert_close(torch.autograd.grad(forgotten, logits)[0], expect(logits, target).grad)
