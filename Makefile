@@ -11,19 +11,22 @@ BUILD_INPUTS := $(filter csrc/%,$(NATIVE)) setup.py pyproject.toml $(wildcard bu
 RJM_FAST_CUDA_WHEEL = $(or $(RJM_FAST_CUDA),1)
 TORCH ?= torch
 
-.PHONY: demo test test-fast lint format bench wheel gpu-check clean
+PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadgroup
+
+.PHONY: demo test test-slow test-all lint format docs bench wheel gpu-check clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadgroup $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
 
-# The core on the C++ kernel and the fallback, without compilers, emulators or other processes.
-test-fast: $(VENV)/.dev
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 tests/conformance tests/core tests/linear \
-		tests/test_api.py tests/test_binary.py tests/test_custom.py tests/test_formula.py \
-		-k "not (triton or cuda or sanitized or neon or inductor or composed_contexts)" $(ARGS)
+# Emulators, sanitizers, compilers and long sweeps.
+test-slow: $(VENV)/.dev
+	$(PYTEST) -m slow $(ARGS)
+
+test-all: $(VENV)/.dev
+	$(PYTEST) $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -35,6 +38,12 @@ lint: $(VENV)/.dev
 format: $(VENV)/.dev
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(NATIVE)
+
+# The pages keep the places that they have in the repository, so that their links hold in both.
+docs: $(VENV)/.dev
+	rm -rf build/pages && mkdir -p build/pages
+	cp -r README.md CHANGELOG.md CONTRIBUTING.md docs build/pages
+	$(BIN)/mkdocs build --strict
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.kernels $(ARGS)

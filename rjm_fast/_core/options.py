@@ -37,10 +37,8 @@ def _as_scalar_tensor(name: str, value: Any) -> Tensor | None:
         value = torch.as_tensor(value)
     if not isinstance(value, Tensor):
         return None
-    if (
-        value.dim() == 1 and name == "normalizer" and len(value) == 1
-    ):  # as DataParallel hands a count over
-        value = value[0]
+    if name == "normalizer" and value.dim() and value.numel() == 1:  # as DataParallel hands it over
+        value = value.reshape(())
     has_tangent = (
         compat.is_in_forward_mode() and not compat.is_tracing() and compat.has_tangent(value)
     )

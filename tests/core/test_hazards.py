@@ -82,7 +82,7 @@ CONVERTED = {
     "a float64 weight": ("weight", torch.Tensor.double),
     "q": ("q", lambda _: torch.tensor(0.5)),
     "logit_scale": ("logit_scale", lambda _: torch.tensor(2.0, dtype=torch.float64)),
-    "normalizer": ("normalizer", lambda _: torch.tensor([7])),
+    "normalizer": ("normalizer", lambda _: torch.tensor([[7]])),
 }
 
 
