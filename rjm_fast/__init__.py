@@ -14,6 +14,7 @@ from ._coherence import CoherencePenalty, coherence_penalty
 from ._custom import CustomLoss, custom_loss
 from ._distillation import distillation_loss
 from ._functional import cross_entropy, rjm_loss, rjm_loss_and_grad
+from ._linear.distillation import linear_distillation_loss
 from ._linear.functional import linear_cross_entropy, linear_rjm_loss
 from ._modules import LinearRJMLoss, RJMLoss
 from ._stats import RJMFullStats, RJMStats
@@ -35,6 +36,7 @@ __all__ = [
     "custom_loss",
     "distillation_loss",
     "linear_cross_entropy",
+    "linear_distillation_loss",
     "linear_rjm_loss",
     "rjm_loss",
     "rjm_loss_and_grad",

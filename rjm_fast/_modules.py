@@ -236,7 +236,7 @@ class LinearRJMLoss(_LossModule[Returned]):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         max_scratch_bytes: int | None = None,
-        skip_ignored: bool = False,
+        skip_ignored: bool | None = None,
         weight: Tensor | None = None,
         ignore_index: int | None = None,
         reduction: str = "mean",

@@ -169,6 +169,15 @@ def evaluate(problem: DistillationProblem) -> Tensor:
     return divide(losses.sum(), options.divisor) if options.reduce else losses
 
 
+def entropy(problem: DistillationProblem) -> Tensor:
+    """Return the entropy of the tempered student, without gradient."""
+    logits, _, options, mask, _ = problem
+    logits = logits.detach().to(real_dtype(logits.dtype))
+    log_p = _softmax(logits, options.logit_scale, options.softcap, options.temperature).log()
+    values = -product(log_p.exp(), log_p).sum(1)
+    return values if mask is None else torch.where(mask, values, 0.0)
+
+
 def _gradient(found: _Divergence, logits: Tensor, options: DistillationOptions) -> Tensor:
     """Return the gradient of each row's own loss."""
     own = torch.where(found.hardly_overlaps, -found.overlap, found.pull)

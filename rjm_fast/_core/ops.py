@@ -38,13 +38,14 @@ def extras_of(named: Mapping[str, Any]) -> Extras:
     return Extras(*(named[name] for name in Extras._fields))
 
 
-def define(name: str, signature: schema.Schema, real: Any, fake: Any) -> Any:
+def define(name: str, signature: schema.Schema, real: Any, fake: Any, tags: Any = None) -> Any:
     """Register an operator whose two functions take what `Schema.parse` returns."""
     operator = torch.library.custom_op(
         f"rjm_fast::{name}",
         lambda *arguments: real(*signature.parse(arguments)),
         mutates_args=(),
         schema=signature.text,
+        tags=tags,
     )
     operator.register_fake(lambda *arguments: fake(*signature.parse(arguments)))
     return operator

@@ -200,7 +200,7 @@ TABLE = {
     "process_group": Option(None, _with_the_inputs, "logits head"),
     "class_range": Option(None, _with_the_inputs, "logits head"),
     "max_scratch_bytes": Option(None, _size, "head trainer"),
-    "skip_ignored": Option(False, flag, "head trainer"),
+    "skip_ignored": Option(None, flag, "head trainer"),
 }
 
 
@@ -265,15 +265,6 @@ def check_values(given: Mapping[str, Any]) -> dict[str, Any]:
     }
     check_reduction(values["reduction"], values["normalizer"])
     return values
-
-
-def as_cross_entropy(given: Mapping[str, Any]) -> dict[str, Any]:
-    if "q" in given or "ce_weight" in given:
-        raise TypeError(
-            "cross entropy is the loss at q=0, ce_weight=0.5 and takes neither option; to choose "
-            "them, call rjm_loss or linear_rjm_loss"
-        )
-    return {**given, "q": 0.0, "ce_weight": 0.5}
 
 
 def check_reduction(reduction: Any, normalizer: Any) -> tuple[bool, Any]:

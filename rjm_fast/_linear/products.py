@@ -1,9 +1,13 @@
-"""Adds a chunk's part to the float32 gradients of the parameters, as directly as torch can."""
+"""A linear layer's three matrix products, as directly as torch can do them on each device.
+
+Each writes into memory that it is given, so autocast does not touch it.
+"""
 
 from __future__ import annotations
 
 import enum
 import functools
+import re
 
 import torch
 from torch import Tensor
@@ -11,58 +15,126 @@ from torch import Tensor
 from .._core import compat
 
 _DEVICE_BLOCK_BYTES = 128 << 20
-_CPU_BLOCK_BYTES = 2 << 20  # a product is added to the total while it is still in cache
+_CPU_BLOCK_BYTES = 2 << 20  # a block is used while it is still in cache
+_WORTH_WIDENING = 1 << 17  # multiply-adds; a smaller product takes less time than its conversions
+_REFUSAL = re.compile("dtype|support", re.IGNORECASE)  # in torch's and cuBLAS's messages
 
 
-class Way(enum.Enum):
-    DIRECT = enum.auto()  # one call, which accumulates in the total's dtype
-    WIDE_BLOCKS = enum.auto()  # float32 products, then added: older addmm wants a 16-bit total
-    ROUNDED_BLOCKS = enum.auto()  # bfloat16 products, then added: a CPU has no others of that speed
-    WIDEN = enum.auto()  # the caller converts the factors
+class Accumulation(enum.Enum):
+    """How a product of 16-bit factors is added to a float32 total."""
+
+    DIRECT = enum.auto()  # by one call
+    WIDE_PRODUCTS = enum.auto()  # a float32 product, then a sum: older addmm wants a 16-bit total
+    ROUNDED_PRODUCTS = enum.auto()  # a bfloat16 product, then a sum: a CPU has no other as fast
+    WIDE_FACTORS = enum.auto()  # converted first
 
 
-def block_classes(way: Way, hidden_size: int, classes: int) -> int:
-    """Return how many classes one product takes."""
-    if way in (Way.DIRECT, Way.WIDEN):
-        return max(classes, 1)
-    size = _DEVICE_BLOCK_BYTES if way is Way.WIDE_BLOCKS else _CPU_BLOCK_BYTES
-    return max(size // max(hidden_size * 4, 1) // 64 * 64, 512)
+def _class_blocks(logits: Tensor, features: int) -> list[slice]:
+    """Split the classes so that a float32 block of the logits, or of the weight, is small."""
+    rows, classes = logits.shape
+    budget = _CPU_BLOCK_BYTES if logits.is_cpu else _DEVICE_BLOCK_BYTES
+    size = max(budget // (4 * max(rows, features, 1)) // 64 * 64, 512)
+    return [slice(start, start + size) for start in range(0, classes, size)]
 
 
-def add_product(total: Tensor, grad: Tensor, hidden: Tensor, way: Way, first: bool) -> None:
-    """Add ``grad.T @ hidden`` to the total, which the first call need not read."""
-    beta = 0 if first else 1
-    if grad.dtype is total.dtype:
-        total.addmm_(grad.t(), hidden, beta=beta)
-    elif way is Way.DIRECT:
-        torch.addmm(total, grad.t(), hidden, out_dtype=total.dtype, beta=beta, out=total)
+def _has_cpu_products(dtype: torch.dtype) -> bool:
+    return dtype is torch.bfloat16 and compat.has_bfloat16_products()
+
+
+def _is_emulated(logits: Tensor, features: int) -> bool:
+    """Whether torch would do a 16-bit product several times slower than a float32 one."""
+    large = logits.numel() * features >= _WORTH_WIDENING
+    return large and logits.is_cpu and not _has_cpu_products(logits.dtype)
+
+
+def write_logits(out: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    if out.itemsize == 2 and _is_emulated(out, weight.shape[1]):
+        wide = hidden.float()
+        for block in _class_blocks(out, weight.shape[1]):
+            part = torch.empty_like(out[:, block], dtype=torch.float32)
+            write_logits(
+                part, wide, weight[block].float(), None if bias is None else bias[block].float()
+            )
+            out[:, block] = part
+    elif bias is None:
+        torch.mm(hidden, weight.t(), out=out)
     else:
-        classes = block_classes(way, hidden.shape[1], len(total))
-        for block, factor in zip(total.split(classes), grad.t().split(classes), strict=True):
-            if way is Way.WIDE_BLOCKS:
-                product = torch.mm(factor, hidden, out_dtype=total.dtype)
-            else:
-                product = torch.mm(factor, hidden)
-            (block.copy_ if first else block.add_)(product)
+        torch.addmm(bias, hidden, weight.t(), out=out)
 
 
-def add_column_sums(total: Tensor, grad: Tensor, way: Way) -> None:
-    # A CPU converts all of what it sums before it starts.
-    classes = 512 if way is Way.ROUNDED_BLOCKS else max(len(total), 1)
-    for block, columns in zip(total.split(classes), grad.split(classes, 1), strict=True):
-        block.add_(columns.sum(0, dtype=total.dtype))
+def write_hidden_gradient(out: Tensor, grad: Tensor, weight: Tensor) -> None:
+    """Write ``grad @ weight``."""
+    if grad.itemsize == 2 and _is_emulated(grad, weight.shape[1]):
+        total = torch.zeros_like(out, dtype=torch.float32)
+        for block in _class_blocks(grad, weight.shape[1]):
+            total.addmm_(grad[:, block].float(), weight[block].float())
+        out.copy_(total)
+    elif out.dtype is grad.dtype:
+        torch.mm(grad, weight, out=out)
+    else:
+        out.copy_(torch.mm(grad, weight, out=torch.empty_like(out, dtype=grad.dtype)))
+
+
+def add_weight_gradient(total: Tensor, grad: Tensor, hidden: Tensor, first: bool) -> None:
+    """Add ``grad.T @ hidden`` to the total, which the first call does not read.
+
+    The total is float32 or wider, unless the first call is the only one.
+    """
+    if grad.itemsize == 2 and _is_emulated(grad, hidden.shape[1]):
+        _accumulate(total, grad, hidden, first, Accumulation.WIDE_FACTORS)
+    elif total.dtype is grad.dtype:
+        total.addmm_(grad.t(), hidden, beta=0 if first else 1)
+    elif len(hidden):
+        _accumulate(total, grad, hidden, first, best_accumulation(grad.device, grad.dtype))
+    elif first:
+        total.zero_()
+
+
+def _accumulate(
+    total: Tensor, grad: Tensor, hidden: Tensor, first: bool, method: Accumulation
+) -> None:
+    if method is Accumulation.DIRECT:
+        beta = 0 if first else 1
+        torch.addmm(total, grad.t(), hidden, out_dtype=total.dtype, beta=beta, out=total)
+        return
+    if method is Accumulation.WIDE_FACTORS:
+        hidden = hidden.float()
+    for block in _class_blocks(grad, hidden.shape[1]):
+        part, factor = total[block], grad[:, block].to(hidden.dtype).t()
+        if method is Accumulation.WIDE_PRODUCTS:
+            product = torch.mm(factor, hidden, out_dtype=total.dtype, out=torch.empty_like(part))
+        else:
+            product = torch.mm(factor, hidden, out=torch.empty_like(part, dtype=hidden.dtype))
+        (part.copy_ if first else part.add_)(product)
+
+
+def add_bias_gradient(total: Tensor, grad: Tensor, first: bool) -> None:
+    """Add the sum of the rows to the total, which is float32 or wider."""
+    if total.dtype is not grad.dtype and grad.is_cpu:  # which would convert all of it first
+        for block in _class_blocks(grad, 1):
+            add_bias_gradient(total[block], grad[:, block].float(), first)
+    elif first:
+        torch.sum(grad, 0, dtype=total.dtype, out=total)
+    else:
+        total.add_(grad.sum(0, dtype=total.dtype))
 
 
 @functools.cache
-def best_way(device: torch.device, dtype: torch.dtype) -> Way:
+def best_accumulation(device: torch.device, dtype: torch.dtype) -> Accumulation:
+    """Try the calls that torch has only on some devices, and in some versions.
+
+    Any other error, such as a lack of memory, is raised, and so is not remembered as a refusal.
+    """
     total = torch.zeros(8, 8, device=device, dtype=torch.float32)
     factor = total.to(dtype)
-    for way in (Way.DIRECT, Way.WIDE_BLOCKS):
+    for method in (Accumulation.DIRECT, Accumulation.WIDE_PRODUCTS):
         try:
-            add_product(total, factor, factor, way, False)
-        except (RuntimeError, TypeError):
-            continue
-        return way
+            _accumulate(total, factor, factor, False, method)
+        except RuntimeError as error:
+            if not (isinstance(error, NotImplementedError) or _REFUSAL.search(str(error))):
+                raise
+        else:
+            return method
     # Float16 has too little range for a chunk's part.
-    native = device.type == "cpu" and dtype is torch.bfloat16 and compat.has_bfloat16_products()
-    return Way.ROUNDED_BLOCKS if native else Way.WIDEN
+    rounds = device.type == "cpu" and _has_cpu_products(dtype)
+    return Accumulation.ROUNDED_PRODUCTS if rounds else Accumulation.WIDE_FACTORS

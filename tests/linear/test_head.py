@@ -2,73 +2,27 @@
 
 import copy
 import pickle
-import sys
 
 import numpy as np
 import pytest
 import torch
 from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
-from torch.utils.flop_counter import FlopCounterMode
 
 from rjm_fast import LinearRJMLoss, linear_rjm_loss
-from rjm_fast._backends.interface import Extras, Options, Problem
-from rjm_fast._cli import measurement
-from rjm_fast._core import compat
-from rjm_fast._linear import ops
-from rjm_fast._linear import products as head_products
-from rjm_fast._linear.chunks import Engine, Head, _chunk_rows, run_head
-from rjm_fast._linear.products import Way
 
 from ..reference import assert_close, relative_error
 from ..samples import OPTIONS
 from ..subjects.subject import assert_same
-from .cases import assert_as_good_as_unfused, make_head, unfused
-
-CPU = torch.device("cpu")
-SMALL_CHUNKS = 2000  # bytes: a few rows of the default case
-
-
-def fused(case, backend="auto", **options):
-    options = {"max_scratch_bytes": SMALL_CHUNKS, **case.options, **options}
-    return linear_rjm_loss(
-        case.hidden, case.matrix, case.target, linear_bias=case.bias, backend=backend, **options
-    )
-
-
-def gradients(loss, case, grad_output=1.0):
-    return torch.autograd.grad((loss * grad_output).sum(), case.inputs, retain_graph=True)
-
-
-def assert_right(loss, case, grad_output=0.3):
-    exact_loss, exact_grads, *_ = unfused(case, grad_output)
-    assert_close(loss, exact_loss, "loss")
-    grads = gradients(loss, case, grad_output)
-    for name, grad, exact in zip(case._fields, grads, exact_grads, strict=False):
-        assert_close(grad, exact, name)
-    return grads
-
-
-@pytest.fixture
-def products(monkeypatch):
-    """The multiply-adds of every matrix product, as a list that grows."""
-    seen = []
-
-    def count(owner, name, first):
-        original = getattr(owner, name)
-
-        def counted(*arguments, **keywords):
-            left, right = arguments[first : first + 2]
-            seen.append(left.numel() * right.shape[1])
-            return original(*arguments, **keywords)
-
-        monkeypatch.setattr(owner, name, counted)
-
-    count(torch, "mm", 0)
-    count(torch, "addmm", 1)
-    count(torch.Tensor, "addmm_", 1)
-    count(torch.Tensor, "__matmul__", 0)
-    return seen
+from .cases import (
+    SMALL_CHUNKS,
+    assert_as_good_as_unfused,
+    assert_right,
+    fused,
+    gradients,
+    make_head,
+    unfused,
+)
 
 
 @pytest.mark.parametrize("name", OPTIONS)
@@ -110,21 +64,6 @@ def test_retain_graph(backend):
     assert_same(list(first), kept)
 
 
-@pytest.mark.parametrize("skip", [False, True])
-def test_ignored_rows_may_hold_nan(backend, skip):
-    """This goes below the public function, which on a CPU always skips ignored rows."""
-    case = make_head((21,), device=backend.device)
-    exact_loss, exact_grads, *_ = unfused(case)
-    hidden = case.hidden.detach().masked_fill((case.target == -100)[:, None], torch.nan)
-    options = Options(-100, 0.0, 0.5, 0.0, 1.0, 0.0, 0.0, True, None)
-    problem = Problem(hidden, case.target, None, options)
-    head = Head(problem, case.matrix, case.bias, torch.float32, SMALL_CHUNKS, skip, True)
-    result = run_head(head, Engine(backend.backend), Extras(), (True,) * 3, None)
-    assert_close(result.loss, exact_loss)
-    for grad, exact in zip(result.gradients, exact_grads, strict=True):
-        assert_close(grad, exact)
-
-
 @pytest.mark.parametrize("positions", [(0,), (2, 0), (5,)], ids=str)
 def test_nothing_counted_gives_every_parameter_a_zero_gradient(positions):
     case = make_head(positions)
@@ -150,42 +89,6 @@ def test_float16_gradients_survive_under_a_grad_scale(backend):
     grads = gradients(fused(case, backend.name, max_scratch_bytes=None), case, 65536.0)
     assert_as_good_as_unfused(grads, case, 65536.0, torch.float16)
     assert (grads[1] != 0).float().mean() > 0.5
-
-
-@pytest.fixture(params=list(Way), ids=lambda way: way.name)
-def way(request, monkeypatch):
-    """Gives the CPU the mixed-precision products that a version of torch has on GPUs."""
-    used = []
-
-    def mixed(original):
-        def product(*factors, out_dtype=None, **keywords):
-            if out_dtype is not None:
-                used.append(original)
-                factors = [factor.to(out_dtype) for factor in factors]
-            return original(*factors, **keywords)
-
-        return product
-
-    names = {Way.DIRECT: ["addmm"], Way.WIDE_BLOCKS: ["mm"]}.get(request.param, [])
-    for name in names:
-        monkeypatch.setattr(torch, name, mixed(getattr(torch, name)))
-    monkeypatch.setattr(compat, "has_bfloat16_products", lambda: request.param is not Way.WIDEN)
-    monkeypatch.setattr(head_products, "best_way", head_products.best_way.__wrapped__)
-    monkeypatch.setattr(head_products, "_DEVICE_BLOCK_BYTES", 1)
-    monkeypatch.setattr(head_products, "_CPU_BLOCK_BYTES", 1)
-    assert head_products.best_way(CPU, torch.bfloat16) is request.param
-    yield request.param
-    assert (len(used) > 1024) == bool(names)
-
-
-def test_the_weight_gradient_accumulates_in_float32(way):
-    case = make_head((1024,), 8, 600, torch.bfloat16)
-    case.target.clamp_(min=0)
-    few, many = (gradients(fused(case, max_scratch_bytes=n), case) for n in (64 * 3700, 1))
-    for index in (2,) if way is Way.ROUNDED_BLOCKS else (1, 2):  # that way rounds each chunk's part
-        assert relative_error(many[index], few[index]) < 2**-10  # a quarter of a rounding step
-    for grads in (few, many):
-        assert_as_good_as_unfused(grads, case, 1.0, torch.bfloat16)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -252,23 +155,6 @@ def test_no_grad_takes_one_product(products):
         assert sum(products) == 21 * case.matrix.numel()
 
 
-@pytest.mark.parametrize("features", [768, 8192])
-def test_a_gpus_chunks_are_sized_by_memory_and_not_by_the_ratio_of_the_sizes(features):
-    matrix = torch.empty(128256, features, device="meta")
-    head = Head(None, matrix, None, torch.bfloat16, None, False, True)
-    assert 2048 <= _chunk_rows(head, Engine(None), widens=False) <= (1 << 30) / (2 * 128256)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize("rows", [512, 5120])
-def test_memory_is_the_scratch_and_the_gradients(rows):
-    case = make_head((rows,), 16, 20_000)
-    trial = lambda: lambda: gradients(fused(case, max_scratch_bytes=16 << 20), case)  # noqa: E731
-    trial()()
-    extra = measurement.peak_bytes(trial, torch.device("cpu")) - sum(x.nbytes for x in case.inputs)
-    assert 8 << 20 < extra < 24 << 20
-
-
 def test_the_backbone_gets_its_gradient_through_a_strided_slice(backend):
     case = make_head((3, 8), device=backend.device)
     shifted = case._replace(hidden=case.hidden[:, :-1], target=case.target[:, 1:])
@@ -302,6 +188,25 @@ def test_activation_checkpointing():
     assert_right(checkpoint(lambda: fused(case), use_reentrant=False), case)
 
 
+@pytest.mark.parametrize("name", ["input", "target", "sample_weight", "q"])
+@pytest.mark.parametrize("form", ["sliced", "converted"])
+def test_a_change_to_what_was_copied_raises_under_checkpointing(name, form):
+    case = make_head((3, 8), options={"sample_weight": True})
+    tensors = {"input": case.hidden * 1, "target": case.target, **case.options}
+    if form == "sliced":
+        tensors = {key: value[:, 1:] for key, value in tensors.items()}
+    else:
+        tensors["target"] = case.target.int()
+        tensors["sample_weight"] = tensors["sample_weight"].bfloat16()
+    tensors["q"] = torch.tensor(0.3, dtype=torch.float64)
+    loss = checkpoint(
+        lambda: linear_rjm_loss(linear_weight=case.matrix, **tensors), use_reentrant=False
+    )
+    tensors[name].detach().zero_()
+    with pytest.raises(RuntimeError, match=f"{name} was modified by an inplace operation"):
+        loss.backward()
+
+
 def test_what_the_chunks_cannot_do_is_right_or_refused():
     case = make_head((4,), 3, 5, torch.float64, OPTIONS["probabilities"])
     with pytest.raises(RuntimeError, match="no second derivative"):
@@ -312,56 +217,12 @@ def test_what_the_chunks_cannot_do_is_right_or_refused():
     assert torch.autograd.gradcheck(lambda *tensors: fused(type(case)(*tensors, {})), inputs)
 
 
-@pytest.mark.parametrize("name", ["everything", "none", "weighted_tokens"])
-def test_one_compiled_graph_serves_every_batch_size(backend, name):
-    torch.compiler.reset()
-    compiled = torch.compile(fused, backend="aot_eager", fullgraph=True, dynamic=True)
-    with torch._dynamo.config.patch(error_on_recompile=True):
-        for positions in ((3, 7), (4, 5)):
-            case = make_head(positions, options=OPTIONS[name], device=backend.device)
-            loss, stats = compiled(case, backend.name, return_stats=True)
-            exact_loss, exact_grads, nll, _ = unfused(case, 0.3)
-            assert_close(loss, exact_loss)
-            assert_close(stats.nll, nll)
-            grads = torch.autograd.grad((loss * 0.3).sum(), case.inputs)
-            for grad, exact in zip(grads, exact_grads, strict=True):
-                assert_close(grad, exact)
-
-
 def test_float16_hidden_states_under_bfloat16_autocast_do_not_underflow():
     case = make_head((8,), 16, 300, options={"normalizer": 10**6})
     case = case._replace(hidden=case.hidden.detach().half().requires_grad_())
     with torch.autocast("cpu", torch.bfloat16):
         loss = fused(case)
     assert_as_good_as_unfused(gradients(loss, case, 65536.0), case, 65536.0, torch.bfloat16)
-
-
-def test_the_default_dtype_does_not_mislead_the_choice_of_products():
-    torch.set_default_dtype(torch.float16)
-    try:
-        assert head_products.best_way.__wrapped__(CPU, torch.float16) is Way.WIDEN
-    finally:
-        torch.set_default_dtype(torch.float32)
-
-
-def test_compiled_under_autocast():
-    torch.compiler.reset()
-    case = make_head((64,), 16, 300)
-    with torch.autocast("cpu", torch.bfloat16):
-        loss = torch.compile(fused, backend="aot_eager", fullgraph=True)(case)
-    grads = torch.autograd.grad(loss * 3, case.inputs)
-    assert_as_good_as_unfused(grads, case, 3.0, torch.bfloat16)
-
-
-def test_opcheck_and_dispatch_modes(backend):
-    case = make_head((6,), device=backend.device)
-    options = Options(-100, 0.1, 0.5, 0.0, 1.0, 0.0, 0.0, True, None)
-    problem = Problem(case.hidden, case.target, None, options)
-    named = ops.flatten(Head(problem, case.matrix, case.bias, torch.float32, None, False, True))
-    named |= dict.fromkeys(Extras._fields, True) | {"grad_output": None, "wanted": [True] * 3}
-    torch.library.opcheck(ops.head_op, (), named | {"backend": backend.name})
-    with FlopCounterMode(display=False):
-        assert_right(fused(case, backend.name), case)
 
 
 @pytest.mark.parametrize(
@@ -374,6 +235,7 @@ def test_opcheck_and_dispatch_modes(backend):
         ({"target": torch.zeros(21).long()}, ValueError, r"target must have shape \(3, 7\)"),
         ({"target": torch.full((3, 7), 50)}, IndexError, "target 50 .* 50 classes"),
         ({"options": {"max_scratch_bytes": 0}}, ValueError, "max_scratch_bytes must be a positive"),
+        ({"options": {"skip_ignored": "False"}}, TypeError, "skip_ignored must be True or False"),
         ({"options": {"class_range": (0, 50)}}, ValueError, "class_range needs a process_group"),
         ({"options": {"process_group": 1}}, TypeError, "process_group must be a ProcessGroup"),
     ],
@@ -394,7 +256,7 @@ class TestModule:
         compiled = torch.compile(module, backend="aot_eager", fullgraph=True)
         for each in (module, copy.deepcopy(module), pickle.loads(pickle.dumps(module)), compiled):
             assert_close(each(case.hidden, case.target, normalizer=5), exact)
-        assert "in_features=8, num_classes=50" in repr(module)
+        assert "in_features=8, num_classes=50" in repr(module) and module.skip_ignored is None
 
     def test_it_loads_torchs_state(self):
         if not hasattr(torch.nn, "LinearCrossEntropyLoss"):

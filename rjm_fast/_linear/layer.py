@@ -1,0 +1,110 @@
+"""A linear layer together with its input, whose logits are made a few rows at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from .._backends.interface import Backend
+from .._core import checks
+from . import products
+
+Part = slice | Tensor | None  # some of the rows: adjacent ones, those of an index, or all
+MaybeTensor = TypeVar("MaybeTensor", bound=Tensor | None)
+
+STUDENT = ("input", "linear_weight", "linear_bias")
+TEACHER = ("teacher_input", "teacher_weight", "teacher_bias")
+
+
+def take(values: MaybeTensor, part: Part) -> MaybeTensor:
+    if part is None or values is None:
+        return values
+    if isinstance(part, slice):
+        return values[part]  # type: ignore[return-value]
+    return values.index_select(0, part)  # type: ignore[return-value]
+
+
+def pitch_of(classes: int) -> int:
+    """Pad long rows so that they start aligned, and not all in the same cache sets."""
+    return classes if classes < 1 << 14 else (classes + 63) // 128 * 128 + 64
+
+
+class Layer(NamedTuple):
+    hidden: Tensor  # (N, H)
+    weight: Tensor  # (C, H)
+    bias: Tensor | None
+    dtype: torch.dtype  # of the products, which autocast may have chosen
+
+    def cast(self, backend: Backend) -> Layer:
+        """Return the layer with its parameters in the dtype of the products."""
+        hidden, weight, bias, dtype = self
+        if weight.dtype is dtype and (bias is None or bias.dtype is dtype):
+            return self
+        if weight.dtype is not dtype:
+            weight = backend.prepare(torch.empty_like(weight, dtype=dtype)).copy_(weight)
+        return Layer(hidden, weight, None if bias is None else bias.to(dtype), dtype)
+
+    def rows(self, part: Part) -> Tensor:
+        hidden = self.hidden if part is None else take(self.hidden, part)
+        return hidden if hidden.dtype is self.dtype else hidden.to(self.dtype)
+
+    def new_buffer(self, rows: int) -> Tensor:
+        return self.weight.new_empty((rows, pitch_of(self.weight.shape[0])), dtype=self.dtype)
+
+    def logits_of(self, hidden: Tensor, buffer: Tensor, start: int = 0) -> Tensor:
+        """Write the logits of some `rows` into a buffer, from one of its rows on."""
+        rows, classes = hidden.shape[0], self.weight.shape[0]
+        if buffer.shape != (rows, classes):
+            buffer = buffer[start : start + rows, :classes]
+        products.write_logits(buffer, hidden, self.weight, self.bias)
+        return buffer
+
+
+def check_layer_shapes(
+    tensors: Mapping[str, Tensor], names: tuple[str, str, str]
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    input_name, weight_name, bias_name = names
+    input, weight, bias = tensors[input_name], tensors[weight_name], tensors.get(bias_name)
+    given, shape, device = input.shape, weight.shape, input.device
+    checks.check_device(weight_name, weight, device)
+    if not given or len(shape) != 2 or shape[1] != given[-1]:
+        raise ValueError(
+            f"{input_name} must have shape (..., H) and {weight_name} (C, H), got {tuple(given)} "
+            f"and {tuple(shape)}"
+        )
+    if bias is not None:
+        checks.check_device(bias_name, bias, device)
+        if bias.shape != (shape[0],):
+            raise ValueError(f"{bias_name} must have shape ({shape[0]},), got {tuple(bias.shape)}")
+    return input, weight, bias
+
+
+def check_layer(
+    tensors: Mapping[str, Tensor], names: tuple[str, str, str], autocast_dtype: torch.dtype | None
+) -> Layer:
+    input, weight, bias = check_layer_shapes(tensors, names)
+    dims, dtype = input.dim(), input.dtype
+    checks.check_float(names[0], input)
+    if autocast_dtype or weight.dtype is not dtype or not (bias is None or bias.dtype is dtype):
+        dtype = _product_dtype({n: tensors[n] for n in names if n in tensors}, autocast_dtype)
+    if dims != 2:
+        input = input.flatten(0, -2) if dims > 2 else input.unsqueeze(0)
+    return Layer(input, weight, bias, dtype)
+
+
+def _product_dtype(tensors: dict[str, Tensor], autocast_dtype: torch.dtype | None) -> torch.dtype:
+    """Return the dtype in which ``F.linear`` would run."""
+    for name, tensor in tensors.items():
+        checks.check_float(name, tensor)
+    dtypes = [tensor.dtype for tensor in tensors.values()]
+    if autocast_dtype is not None and torch.float64 not in dtypes:
+        return autocast_dtype
+    if any(dtype is not dtypes[0] for dtype in dtypes):
+        raise TypeError(
+            f"{' and '.join(tensors)} must have one dtype outside autocast, got "
+            + " and ".join([str(dtype) for dtype in dtypes])
+        )
+    return dtypes[0]
