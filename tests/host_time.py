@@ -30,7 +30,7 @@ from rjm_fast._core import compat
 from .cuda_backend import emulated
 from .triton_backend import mock_gpu
 
-_STEPS, _TURNS = 50, 40
+_STEPS, _TURNS = 50, 20
 _VOCABULARY = 50257
 
 

@@ -18,7 +18,7 @@ from .problems import problem_of
 from .reference import assert_close, expect
 from .samples import OPTIONS, make_case
 from .subjects import SUBJECTS
-from .subjects.subject import Subject
+from .subjects.subject import EMULATED, Subject
 from .subjects.triton import needs_triton
 from .triton_backend.emulated import EmulatedTriton
 
@@ -26,12 +26,12 @@ _ON_ONE_PROCESSOR = [
     Subject(
         "cuda-ptx-real",
         make=functools.partial(EmulatedCuda, H100._replace(multiprocessors=1), order=1),
-        marks=(pytest.mark.ptx,),
+        marks=EMULATED,
     ),
     Subject(
         "triton-ptx-real",
         make=functools.partial(EmulatedTriton, processors=1, order=1),
-        marks=(pytest.mark.ptx, needs_triton),
+        marks=(*EMULATED, needs_triton),
     ),
 ]
 _ON_A_GPU = [subject for subject in SUBJECTS if subject.device == "cuda"]
@@ -86,6 +86,7 @@ def test_rows_too_few_to_fill_the_gpu(kernel, shape):
 
 
 @pytest.mark.ptx
+@pytest.mark.slow
 @pytest.mark.parametrize(("shape", "repeats", "dtype", "_"), CASES, ids=str)
 def test_the_emulator_gets_the_cuda_plan_of_the_large_batch(shape, repeats, dtype, _):
     def plan(backend, rows):
@@ -97,6 +98,7 @@ def test_the_emulator_gets_the_cuda_plan_of_the_large_batch(shape, repeats, dtyp
 
 
 @pytest.mark.ptx
+@pytest.mark.slow
 @needs_triton
 @pytest.mark.parametrize(("shape", "repeats", "dtype", "_"), CASES, ids=str)
 def test_the_emulator_gets_the_triton_plan_of_the_large_batch(

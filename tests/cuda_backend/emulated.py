@@ -85,7 +85,7 @@ class FakeRuntime:
 
     @contextlib.contextmanager
     def installed(self):
-        self.calls, self.device, raised = 0, 0, []
+        self.device, raised = 0, []
 
         @_Handler
         def handle(call, kernel, numbers, address):
@@ -143,7 +143,15 @@ class EmulatedCuda(Emulated, CudaBackend):
         self.gpu, self.order, self.runtime = gpu, order, FakeRuntime(self)
 
     def compile(self, plan):
-        return super().compile(plan._replace(device=torch.device("cuda", DEVICE)))
+        with self.on_fake_gpu():
+            launcher = super().compile(plan._replace(device=torch.device("cuda", DEVICE)))
+
+        def launch_on_fake_gpu(launch):
+            with self.on_fake_gpu():
+                launcher(launch)
+                self.config = self._open(DEVICE).config(record.pack(launch))
+
+        return launch_on_fake_gpu
 
     @contextlib.contextmanager
     def on_fake_gpu(self):
@@ -166,12 +174,6 @@ class EmulatedCuda(Emulated, CudaBackend):
             ),
         ):
             yield
-
-    def run(self, launch):
-        with self.on_fake_gpu():
-            super().run(launch)
-            if launch.problem.logits.numel():
-                self.config = self._open(DEVICE).config(record.pack(launch))
 
     def launch_config(self, logits, **options):
         """Return how a single step would be launched, without running it."""

@@ -8,6 +8,8 @@ import pytest
 from ..native.sass import loops_over_logits
 from . import compiled
 
+pytestmark = pytest.mark.slow
+
 # Of wide bfloat16 rows on sm_90, by LossVariant: the instructions a logit, without statistics.
 MOST_INSTRUCTIONS = {0: 22, 1: 75, 3: 35}
 

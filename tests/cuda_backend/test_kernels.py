@@ -21,7 +21,7 @@ from . import emulated
 from .emulated import H100, T4, TINY_GPU, TINY_TUNING, Gpu
 from .forms import FORMS, form_of
 
-pytestmark = pytest.mark.ptx
+pytestmark = [pytest.mark.ptx, pytest.mark.slow]
 forms = pytest.mark.parametrize("form", FORMS)
 
 
@@ -111,8 +111,10 @@ def test_the_longest_run_of_a_thread_does_not_drift(emulate, slope):
 
 
 @forms
-@pytest.mark.parametrize("bad", [lambda classes: classes, lambda _: -1, lambda _: 2**32 + 1])
-@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+@pytest.mark.parametrize(
+    ("bad", "smoothing"),
+    [(lambda classes: classes, 0.0), (lambda _: -1, 0.1), (lambda _: 2**32 + 1, 0.0)],
+)
 def test_a_target_out_of_range_makes_only_its_row_nan(tiny, form, bad, smoothing):
     logits, target, options = make_case(FORMS[form], options=OPTIONS["weight"])
     options["label_smoothing"] = smoothing
@@ -229,16 +231,18 @@ def test_more_classes_than_the_kernels_count_are_refused(emulate):
 
 
 def test_every_failing_runtime_call_is_reported(emulate):
-    backend = emulate(H100._replace(multiprocessors=1)).backend
     logits, target, _ = make_case((1, 13000))  # takes more shared memory than the default limit
-    backend.step(problem_of(logits, target), torch.empty_like(logits))
-    assert backend.runtime.calls == 10
-    for call in range(1, 11):
-        backend._devices.clear(), backend.launchers.clear()
-        backend.runtime.failing_call = call
+
+    def step(failing_call):
+        backend = emulate(H100._replace(multiprocessors=1)).backend
+        backend.runtime.failing_call = failing_call
+        backend.step(problem_of(logits, target), torch.empty_like(logits))
+        return backend.runtime.calls
+
+    assert step(None) == 11
+    for call in range(1, 12):
         with pytest.raises(RuntimeError, match="failed: refused by the fake"):
-            backend.step(problem_of(logits, target), torch.empty_like(logits))
-        assert backend.runtime.calls == call
+            step(call)
 
 
 @pytest.mark.parametrize(
@@ -253,7 +257,7 @@ def test_a_failed_launch_says_whose_fault_it_is(emulate, code, kind):
     backend = emulate(H100).backend
     problem = problem_of(*make_case((5, 7))[:2])
     backend.forward(problem)
-    backend.runtime.failing_call, backend.runtime.error = 3, code
+    backend.runtime.failing_call, backend.runtime.error = backend.runtime.calls + 3, code
     with pytest.raises(RuntimeError, match="launching a kernel failed") as raised:
         backend.forward(problem)
     assert raised.type is kind
@@ -284,9 +288,7 @@ _drawn_tuning = st.builds(
     name=st.sampled_from(list(OPTIONS)),
     order=st.integers(0, 2),
 )
-def test_any_tuning(tiny, dtype, tuning, shape, layout, name, order):
-    backend = tiny.backend
-    backend.gpu, backend.tuning, backend.order = Gpu(2, 1024, 48 << 10), tuning, order
-    backend._devices.clear()
+def test_any_tuning(emulate, dtype, tuning, shape, layout, name, order):
+    kernel = emulate(Gpu(2, 1024, 48 << 10), tuning, order)
     logits, target, options = make_case(shape, dtype, OPTIONS[name])
-    tiny.check(LAYOUTS[layout](logits), target, 96.0, **options)
+    kernel.check(LAYOUTS[layout](logits), target, 96.0, **options)

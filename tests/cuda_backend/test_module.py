@@ -17,6 +17,7 @@ from rjm_fast._backends.native import BackendUnavailableError
 
 from . import compiled, emulated
 
+pytestmark = pytest.mark.slow
 without_driver = pytest.mark.skipif(build.has_driver(), reason="needs a machine with no driver")
 
 

@@ -13,7 +13,7 @@ from ..problems import problem_of
 from ..ptx.emulator import Traffic
 from .emulated import H100
 
-pytestmark = pytest.mark.ptx
+pytestmark = [pytest.mark.ptx, pytest.mark.slow]
 MANUAL = (CSRC.parent / "docs/cuda.md").read_text()
 
 # A few rows on one multiprocessor are laid out as many are on 132.

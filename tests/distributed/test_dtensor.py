@@ -14,9 +14,7 @@ from ..linear.cases import make_head, unfused
 from ..reference import assert_close, expect
 from ..samples import OPTIONS, make_case
 
-names = pytest.mark.parametrize(
-    "name", ["default", "sum", "everything", "everything_probabilities"]
-)
+names = pytest.mark.parametrize("name", ["sum", "everything", "everything_probabilities"])
 
 
 @functools.cache

@@ -4,9 +4,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).resolve().parents[2]
 
 
+@pytest.mark.slow
 def test_the_torchrun_example_learns():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

@@ -224,5 +224,6 @@ def _module(rank):
         assert_close(leaf.grad, expect(logits, target).grad[:, part_of(rank)])
 
 
+@pytest.mark.slow
 def test_a_module_copies_and_compiles(ranks):
     ranks.run(_module)

@@ -15,7 +15,7 @@ from ..subjects.triton import needs_triton
 from ..triton_backend import forms
 from . import emulator
 
-pytestmark = pytest.mark.ptx
+pytestmark = [pytest.mark.ptx, pytest.mark.slow]
 
 # %rd1 and %r2 point at the thread's own word, in the tensor and in shared memory.
 _FRAME = """

@@ -58,7 +58,7 @@ SUBJECTS = [
         Subject(f"cpu-{name}", make=functools.partial(CpuBackend, name))
         for name in getattr(_backends.load("cpu"), "instruction_sets", [])[1:]
     ),
-    Subject("cpu-sanitized", make=_sanitized_best),
-    Subject("cpu-sanitized-512", make=_sanitized_widest),
-    Subject("cpu-neon", make=_emulated_neon),
+    Subject("cpu-sanitized", make=_sanitized_best, marks=(pytest.mark.slow,)),
+    Subject("cpu-sanitized-512", make=_sanitized_widest, marks=(pytest.mark.slow,)),
+    Subject("cpu-neon", make=_emulated_neon, marks=(pytest.mark.slow,)),
 ]

@@ -5,14 +5,14 @@ import functools
 import pytest
 
 from ..cuda_backend.emulated import TINY_GPU, TINY_TUNING, EmulatedCuda
-from .subject import Subject
+from .subject import EMULATED, Subject
 
 SUBJECTS = [
     Subject("cuda", name="cuda", device="cuda", public=True, marks=(pytest.mark.gpu,)),
-    Subject("cuda-ptx", make=EmulatedCuda, marks=(pytest.mark.ptx,)),
+    Subject("cuda-ptx", make=EmulatedCuda, marks=EMULATED),
     Subject(
         "cuda-ptx-tiny",
         make=functools.partial(EmulatedCuda, TINY_GPU, TINY_TUNING, order=1),
-        marks=(pytest.mark.ptx,),
+        marks=EMULATED,
     ),
 ]

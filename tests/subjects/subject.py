@@ -10,6 +10,8 @@ from rjm_fast._core import autograd
 
 from ..reference import assert_close, expect
 
+EMULATED = (pytest.mark.ptx, pytest.mark.slow)
+
 
 @dataclass(frozen=True)
 class Subject:
@@ -20,6 +22,7 @@ class Subject:
     make: Callable | None = None  # builds a backend that only tests know; it may skip
     marks: tuple = ()
     whole_suite: bool = True  # or only the autograd and tracing tests
+    compiles: bool = False  # each case costs it seconds, so it gets a part of the widest sweeps
 
     def param(self):
         return pytest.param(self, id=self.label, marks=self.marks)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ..triton_backend.emulated import EmulatedTriton
-from .subject import Subject
+from .subject import EMULATED, Subject
 
 INSTALLED = importlib.util.find_spec("triton") is not None
 # Triton reads this once, when it is imported, so a process can only do one or the other.
@@ -26,9 +26,9 @@ SUBJECTS = [
         "triton-interpreted",
         name="triton",
         public=True,
-        marks=(needs_interpreter,),
+        marks=(needs_interpreter, pytest.mark.slow),
         whole_suite=False,
     ),
-    Subject("triton-ptx", make=EmulatedTriton, marks=(pytest.mark.ptx, needs_triton)),
+    Subject("triton-ptx", make=EmulatedTriton, marks=(*EMULATED, needs_triton), compiles=True),
     Subject("triton", device="cuda", public=True, marks=(pytest.mark.gpu, needs_triton)),
 ]

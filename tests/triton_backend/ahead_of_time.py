@@ -1,6 +1,6 @@
 """Compiles, for a GPU that need not be present, what the backend would launch on it.
 
-    python -m tests.triton_backend.ahead_of_time sm_90 [--random COUNT] [--tuning NAME]
+    python -m tests.triton_backend.ahead_of_time sm_90 [WORKLOAD ...] [--random COUNT]
 
 prints a line of JSON for each kernel. It needs a process without TRITON_INTERPRET.
 """
@@ -152,13 +152,14 @@ def _random_workload(draw):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("target", choices=TARGETS)
+    parser.add_argument("workloads", nargs="*", default=WORKLOADS, help="default: all")
     parser.add_argument("--random", type=int, metavar="COUNT", help="draw so many workloads")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--tuning", choices=tuning.CANDIDATES)
     chosen = parser.parse_args()
     table = tuning.CANDIDATES.get(chosen.tuning, tuning.DEFAULT)
     compiler = Compiler(GPUTarget(*TARGETS[chosen.target]), table)
-    workloads = WORKLOADS
+    workloads = {label: WORKLOADS[label] for label in chosen.workloads}
     if chosen.random:
         draw = random.Random(chosen.seed)
         workloads = {str(x): x for x in (_random_workload(draw) for _ in range(chosen.random))}

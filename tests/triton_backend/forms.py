@@ -30,7 +30,7 @@ def _small_backend():
 EMULATED = Subject(
     "triton-small-ptx",
     make=lambda: EmulatedTriton(SMALL, processors=2, order=1),
-    marks=(pytest.mark.ptx, needs_triton),
+    marks=(pytest.mark.ptx, pytest.mark.slow, needs_triton),
 )
 ON_GPU = Subject(
     "triton-small", device="cuda", make=_small_backend, marks=(pytest.mark.gpu, needs_triton)

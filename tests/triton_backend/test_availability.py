@@ -15,6 +15,7 @@ from ..subjects.triton import needs_interpreter
 pytestmark = needs_interpreter
 
 
+@pytest.mark.slow
 def test_the_package_and_its_tuning_import_without_triton():
     script = (
         "import sys; sys.modules['triton'] = None\n"

@@ -7,9 +7,9 @@ import pytest
 
 from ..subjects.triton import needs_triton
 from .process import run_module
-from .workloads import TARGETS, WORKLOADS
+from .workloads import EACH_KERNEL, TARGETS, WORKLOADS
 
-pytestmark = needs_triton
+pytestmark = [needs_triton, pytest.mark.slow]
 
 MOST_INSTRUCTIONS = {
     "streamed_odd": 25,
@@ -24,9 +24,10 @@ def test_machine_code(target, tmp_path):
     from rjm_fast._backends.triton.kernels import KERNELS
 
     counts_apply = metadata.version("triton").startswith("3.8.")  # the manual's version
-    reports = run_module("ahead_of_time", [target], tmp_path)
+    workloads = WORKLOADS if target == "sm_90" else EACH_KERNEL
+    reports = run_module("ahead_of_time", [target, *workloads], tmp_path)
     assert {report["kernel"] for report in reports} == set(KERNELS)
-    assert {report["workload"] for report in reports} == set(WORKLOADS)
+    assert {report["workload"] for report in reports} == set(workloads)
     for report in reports:
         kernel, spec = report["kernel"], report["spec"]
         assert report["spilled_bytes"] == 0, report

@@ -93,6 +93,13 @@ def test_sums_of_a_long_shard(small, shape):
     test_values.test_sums_of_a_shard(small, shape, "everything")
 
 
+def test_smoothing_that_a_tensor_turns_on_and_off(small):
+    logits, target, _ = CASES["narrow"].make(device=small.device)
+    for value in (0.0, 0.25, 0.0):
+        loss = small.loss(logits, target, label_smoothing=torch.tensor(value))
+        assert_close(loss, expect(logits, target, label_smoothing=value).loss)
+
+
 def test_sums_of_a_shard_without_classes(small):
     logits = torch.empty(3, 0, device=small.device)
     target = torch.tensor([0, 4, 2], device=small.device)

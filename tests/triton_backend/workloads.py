@@ -31,3 +31,12 @@ WORKLOADS = {
     "images": Workload((8, 19, 4096), "bfloat16"),
     "images_many_classes": Workload((64, 300, 4096), "float16"),
 }
+# Enough to reach each kernel, both directions of a tile and a kernel that passes its register cap.
+EACH_KERNEL = [
+    "held_odd",
+    "streamed_odd",
+    "streamed_past_its_cap",
+    "backward_odd",
+    "split_k_everything",
+    "images",
+]

@@ -79,7 +79,8 @@ class SoftmaxLauncher:
             logits_at % VECTOR_BYTES,
             self._indexed or (target.stride(), target_at % VECTOR_BYTES),
             grad is None or (grad.stride(), grad_at % VECTOR_BYTES),
-            self._plan.smoothed and is_evenly_smoothed(launch.problem),
+            # Not from the plan, which a caller keeps while a tensor's smoothing falls to 0.
+            is_evenly_smoothed(launch.problem) if options.label_smoothing else None,
             options.divisor is None,
             guess is None,
         )
@@ -144,7 +145,7 @@ class SoftmaxLauncher:
 
     def _schedule_key(self, launch: Launch) -> ScheduleKey:
         plan, problem = self._plan, launch.problem
-        shape, soft = problem.logits.shape, plan.smoothed or not self._indexed
+        shape, soft = problem.logits.shape, problem.is_soft()
         backward = plan.stage is Stage.BACKWARD
         return ScheduleKey(
             outer=shape[0],
@@ -155,7 +156,7 @@ class SoftmaxLauncher:
             grad=None if launch.grad is None else _layout(launch.grad),
             soft=soft,
             weighted=soft and plan.has_weight,
-            evenly_smoothed=plan.smoothed and is_evenly_smoothed(problem),
+            evenly_smoothed=is_evenly_smoothed(problem),
             capped=plan.capped,
             predicts=plan.has_prediction and not backward,
             with_moment=plan.has_entropy,
