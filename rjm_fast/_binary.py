@@ -16,10 +16,9 @@ from ._core.loss import Loss, Shape, Tensors
 from ._core.options import check_reduction
 
 
-def _check_factor(name: str, factor: Tensor | None, input: Tensor) -> Tensor | None:
-    """Return a weight in a dtype that the kernels read, and no larger than it came."""
-    if factor is None:
-        return None
+def _check_factor(name: str, factor: Tensor, input: Tensor) -> None:
+    if factor.dim() > 0 or not factor.is_cpu:  # as in torch, a CPU scalar goes with any device
+        checks.check_device(name, factor, input.device)
     if factor.is_complex():
         raise TypeError(f"{name} must be real, got {factor.dtype}")
     sizes = zip(factor.shape[::-1], input.shape[::-1], strict=False)
@@ -28,9 +27,12 @@ def _check_factor(name: str, factor: Tensor | None, input: Tensor) -> Tensor | N
             f"{name} must broadcast to input's shape, {tuple(input.shape)}, with their last "
             f"dimensions aligned, got {tuple(factor.shape)}"
         )
-    if factor.dim() == 0 and factor.is_cpu:  # as in torch, a CPU scalar goes with any device
+
+
+def _as_readable(factor: Tensor, input: Tensor) -> Tensor:
+    """Return a weight in a dtype that the kernels read, and no larger than it came."""
+    if factor.is_cpu and not input.is_cpu:
         factor = factor.to(input.device, non_blocking=input.is_cuda)
-    checks.check_device(name, factor, input.device)
     if factor.dtype in WEIGHT_DTYPES:
         return factor
     without_repeats = factor[tuple(slice(None if step else 1) for step in factor.stride())]
@@ -50,8 +52,16 @@ class _BinaryLoss(Loss):
             raise ValueError(
                 f"target must have input's shape, {tuple(input.shape)}, got {tuple(target.shape)}"
             )
-        weight = _check_factor("weight", tensors.get("weight"), input)
-        pos_weight = _check_factor("pos_weight", tensors.get("pos_weight"), input)
+        for name in ("weight", "pos_weight"):
+            if name in tensors:
+                _check_factor(name, tensors[name], input)
+        return self.convert(tensors, options)
+
+    def convert(self, tensors: Tensors, options: Any) -> tuple[BinaryProblem, Shape]:
+        input, target = tensors["input"], tensors["target"]
+        weight, pos_weight = tensors.get("weight"), tensors.get("pos_weight")
+        weight = weight if weight is None else _as_readable(weight, input)
+        pos_weight = pos_weight if pos_weight is None else _as_readable(pos_weight, input)
         options = BinaryOptions(options.reduce, input.numel() if options.divisor is None else 1)
         return BinaryProblem(input, target, options, weight, pos_weight), input.shape
 

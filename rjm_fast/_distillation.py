@@ -15,7 +15,15 @@ from ._backends.interface import NO_EXTRAS, Extras, Outputs, real_dtype
 from ._core import checks, compat
 from ._core.autograd import FusedLoss
 from ._core.loss import Loss, Shape, Tensors
-from ._core.options import TABLE, check_magnitude, check_reduction, describe, fraction, positive
+from ._core.options import (
+    TABLE,
+    check_magnitude,
+    check_reduction,
+    describe,
+    fraction,
+    positive,
+    remembered,
+)
 
 
 def check_divergence(q: Any, jsd_beta: Any, temperature: Any) -> tuple[Any, Any, Any]:
@@ -28,6 +36,14 @@ def check_divergence(q: Any, jsd_beta: Any, temperature: Any) -> tuple[Any, Any,
             f"q and jsd_beta each choose the loss: with jsd_beta leave q at 0, got {describe(q)}"
         )
     return q, TABLE["jsd_beta"].check("jsd_beta", jsd_beta), temperature
+
+
+@remembered
+def _check_options(
+    q: Any, jsd_beta: Any, temperature: Any, reduction: Any, normalizer: Any
+) -> DistillationOptions:
+    divergence = check_divergence(q, jsd_beta, temperature)
+    return DistillationOptions(*divergence, *check_reduction(reduction, normalizer))
 
 
 def check_magnitudes(options: DistillationOptions, dtype: torch.dtype) -> None:
@@ -50,9 +66,9 @@ def check_mask(mask: Tensor, positions: Sequence[int], like: Tensor) -> Tensor:
 
 
 def _check_shapes(input: Tensor, teacher_logits: Tensor, dim: int) -> None:
-    student, teacher = tuple(input.shape), tuple(teacher_logits.shape)
-    if student == teacher:
+    if input.shape == teacher_logits.shape:
         return
+    student, teacher = tuple(input.shape), tuple(teacher_logits.shape)
     if len(student) == len(teacher) and student[dim] != teacher[dim]:
         raise ValueError(
             f"teacher_logits must have input's classes, but it has {teacher[dim]} and input "
@@ -94,17 +110,24 @@ class _DistillationLoss(Loss):
         _check_shapes(input, teacher_logits, 1 if positions else 0)
         checks.check_classes("input", classes, 0 in positions)
         check_magnitudes(options, input.dtype)
-        logits = checks.as_rows(input)
-        rows = logits.shape[:1] + logits.shape[2:]
         if mask is not None:
-            mask = check_mask(mask, positions, input).view(rows)
+            check_mask(mask, positions, input)
         if sample_weight is not None:
-            sample_weight = checks.check_sample_weight(sample_weight, positions, input).view(rows)
+            checks.check_sample_weight(sample_weight, positions, input)
+        return self.convert(tensors, options)
+
+    def convert(self, tensors: Tensors, options: Any) -> tuple[DistillationProblem, Shape]:
+        input, mask = tensors["input"], tensors.get("mask")
+        logits, teacher_logits = checks.as_rows(input), checks.as_rows(tensors["teacher_logits"])
+        positions = checks.check_logits_shape(input.shape)[1]
+        rows, real = checks.check_logits_shape(logits.shape)[1], real_dtype(input.dtype)
+        if mask is not None:
+            mask = mask.contiguous().view(rows)
+        if (sample_weight := tensors.get("sample_weight")) is not None:
+            sample_weight = sample_weight.to(real).contiguous().view(rows)
         if options.divisor is None:
-            real = real_dtype(input.dtype)
             counted = math.prod(rows) * 1.0 if mask is None else mask.sum(dtype=real)
             options = options._replace(divisor=counted)
-        teacher_logits = checks.as_rows(teacher_logits)
         return DistillationProblem(logits, teacher_logits, options, mask, sample_weight), positions
 
     def formula(self, problem: DistillationProblem, extras: Extras) -> Outputs:
@@ -172,9 +195,7 @@ def distillation_loss(
         >>> round(loss.item(), 4)
         1.1716
     """
-    options = DistillationOptions(
-        *check_divergence(q, jsd_beta, temperature), *check_reduction(reduction, normalizer)
-    )
+    options = _check_options(q, jsd_beta, temperature, reduction, normalizer)
     checks.check_tensor("input", input)
     checks.check_tensor("teacher_logits", teacher_logits)
     dim = _class_dim(dim, input.dim())

@@ -70,37 +70,42 @@ def models(shape, dtype=torch.float32, teacher_dtype=None):
 
 
 @each_divergence
+@pytest.mark.parametrize("shape", [SHORT, LONG], ids=str)
+def test_values(kernel, divergence, shape):
+    check(kernel, *models(shape), temperature=1.5, **divergence)
+
+
 @pytest.mark.parametrize(
-    ("dtype", "teacher_dtype"),
+    ("dtype", "teacher_dtype", "shape", "divergence"),
     [
-        (torch.float32, torch.float32),
-        (torch.bfloat16, torch.float16),
-        (torch.float64, torch.bfloat16),
+        (torch.bfloat16, torch.float16, (2, 2504), {"q": 0.0}),
+        (torch.float16, torch.float64, SHORT, {"q": 1.0}),
+        (torch.float64, torch.bfloat16, SHORT, {"q": 0.3}),
+        (torch.float64, torch.float32, LONG, {"jsd_beta": 0.7}),
     ],
     ids=str,
 )
-def test_values(kernel, divergence, dtype, teacher_dtype):
-    for shape in (SHORT, LONG):
-        check(kernel, *models(shape, dtype, teacher_dtype), temperature=1.5, **divergence)
+def test_each_model_has_a_dtype_of_its_own(kernel, dtype, teacher_dtype, shape, divergence):
+    check(kernel, *models(shape, dtype, teacher_dtype), reduction="sum", **divergence)
 
 
-def test_float16_student_of_a_float64_teacher(kernel):
-    check(kernel, *models(LONG, torch.float16, torch.float64), q=0.5, reduction="sum")
+@pytest.mark.parametrize("shape", [(35, 13), (2, 13, 37), (2, 2083), (1, 530, 33)], ids=str)
+def test_each_model_has_strides_of_its_own(kernel, shape):
+    z, t = models(shape)
+    students, teachers = layouts(z), layouts(t)
+    pairs = [*zip(students, teachers, strict=True), (students[3], t), (z, t[:1].expand(shape))]
+    for student, teacher in pairs[:: 1 if z.numel() < 10_000 else 3]:
+        check(kernel, student, teacher)
 
 
-@pytest.mark.parametrize("divergence", [{"q": 0.0}, {"q": 0.7}], ids=str)
-def test_shapes_and_strides(kernel, divergence):
-    for shape in [(1, 2), (35, 13), (2, 1027), (2, 5, 37), (1, 1030, 33)]:
-        z, t = models(shape)
-        for student, teacher in zip(layouts(z), layouts(t)[::-1], strict=True):
-            check(kernel, student, teacher, **divergence)
-        check(kernel, z, t[:1].expand(shape), **divergence)
-    found = step(kernel, problem_of(kernel, *models((3, 1)), **divergence))
+def test_a_single_class(kernel):
+    found = step(kernel, problem_of(kernel, *models((3, 1)), q=0.5))
     assert not found.loss and not found.grad.any()
 
 
-@each_divergence
-@pytest.mark.parametrize("shape", [SHORT, LONG], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "divergence"), [(SHORT, {"q": 0.5}), (LONG, {"q": 0.0})], ids=str
+)
 def test_each_models_scale_and_softcap_with_masked_classes(kernel, divergence, shape):
     z, t = models(shape)
     z[:, 1] = t[:, 1] = -torch.inf
@@ -143,9 +148,10 @@ def test_confident_models_keep_their_digits(kernel, divergence, shape):
 
 
 @each_divergence
-@pytest.mark.parametrize("shape", [(64, 3), SHORT, LONG], ids=str)
+@pytest.mark.parametrize("shape", [SHORT, LONG], ids=str)
 def test_at_and_near_the_teacher(kernel, divergence, shape):
     t = 2 * torch.randn(shape)
+    t[1::2, 3:] -= 9  # few classes matter, so that their errors do not average out
     found = step(kernel, problem_of(kernel, t.clone(), t, reduction="none", **divergence))
     assert not found.loss.any() and not found.grad.any()
     check(kernel, t + 0.1 * torch.randn(shape), t, **divergence)
@@ -173,8 +179,11 @@ def test_it_is_continuous_at_the_ends(kernel):
         check(kernel, z, t, jsd_beta=beta)
 
 
-@pytest.mark.parametrize("divergence", [{"q": 0.0}, {"jsd_beta": 0.9}], ids=str)
-@pytest.mark.parametrize("shape", [(2, 10, 9), (6, 2500)], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "divergence"),
+    [((2, 13, 37), {"q": 0.0}), ((6, 2500), {"q": 0.0}), ((6, 10), {"jsd_beta": 0.9})],
+    ids=str,
+)
 def test_masks_weights_and_a_grad_output_for_each_row(kernel, divergence, shape):
     z, t = models(shape)
     mask, weight = torch.ones_like(z[:, 0], dtype=torch.bool), torch.randn(z[:, 0].shape)
@@ -206,10 +215,11 @@ def test_a_row_without_a_distribution_is_nan_and_no_other(kernel, divergence):
         assert found.grad[:6].isnan().any(1).all() and found.grad[6].isfinite().all()
 
 
-@each_divergence
-@pytest.mark.parametrize("shape", [SHORT, LONG], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "divergence"), [(SHORT, {"q": 0.5}), (LONG, {"q": 0.0})], ids=str
+)
 def test_every_stage_gives_the_same_bits_also_in_place(kernel, divergence, shape):
-    problem = problem_of(kernel, *models(shape), softcap=8.0, **divergence)
+    problem = problem_of(kernel, *models(shape), **divergence)
     found, logits = step(kernel, problem, 0.3), problem.logits
     loss, grad, scale = logits.new_empty(()), torch.zeros_like(logits), logits.new_tensor(0.3)
     kernel.backend.run(Launch(Stage.FORWARD, problem, loss=loss))

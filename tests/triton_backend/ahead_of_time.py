@@ -6,6 +6,7 @@ prints a line of JSON for each kernel. It needs a process without TRITON_INTERPR
 """
 
 import argparse
+import dataclasses
 import functools
 import json
 import os
@@ -18,7 +19,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from rjm_fast._backends.interface import Extras, real_dtype
+from rjm_fast._backends.binary import BinaryOptions, BinaryProblem
+from rjm_fast._backends.distillation import DistillationOptions, DistillationProblem
+from rjm_fast._backends.interface import Extras, Launch, Stage, real_dtype
 from rjm_fast._backends.triton import TritonBackend, runners, tuning
 from rjm_fast._backends.triton.schedule import DeviceLimits
 
@@ -39,7 +42,7 @@ def _nvidia_report(kernel, spec):
         ).stdout
     numbers = {name: int(value) for name, value in re.findall(r"([A-Z]+):(\d+)", usage)}
     accesses = re.findall(r"\b(ld|st)\.global\S*?(?:\.v(\d))?\.[bfu](\d+)\s", kernel.asm["ptx"])
-    loops = sass.loops_over_logits(code, int(spec.logits_type[2:]) // 8)
+    loops = sass.loops_over_logits(code, int(getattr(spec, "logits_type", "fp32")[2:]) // 8)
     return {
         "registers": numbers["REG"],
         "spilled_bytes": numbers["STACK"] + numbers["LOCAL"],
@@ -102,9 +105,12 @@ class Compiler(TritonBackend):
             "shared_bytes": kernel.metadata.shared,
             "threads": kernel.metadata.num_warps * self.target.warp_size,
         }
-        if spec.logits_type == "bf16":  # the one type that only a gradient is stored in
+        if (
+            getattr(spec, "logits_type", "") == "bf16"
+        ):  # the one type that only a gradient is stored in
             report["fenced"] = _fenced_stores(kernel, "ptr<bf16>")
-        print(json.dumps({"workload": self.label, "kernel": name, **report, "spec": vars(spec)}))
+        report |= {"workload": self.label, "kernel": name, "spec": dataclasses.asdict(spec)}
+        print(json.dumps(report))
 
     def examine(self, label, workload):
         self.label = label
@@ -118,6 +124,14 @@ class Compiler(TritonBackend):
         if "shifted" in flags:
             logits = torch.empty(shape[0], shape[2] + 1, shape[1], dtype=dtype)[:, :-1].mT
         real = real_dtype(dtype)
+        if flags[:1] in (["binary"], ["distillation"]):
+            if "binary" in flags:
+                problem = BinaryProblem(logits, logits, BinaryOptions(True, 1), None, logits[0])
+            else:
+                options = DistillationOptions(0.5, 0.0, 1.0, True, 1.0)
+                problem = DistillationProblem(logits, logits, options)
+            self.run(Launch(Stage.STEP, problem, loss=torch.empty((), dtype=real), grad=logits))
+            return
         if "probabilities" in flags:
             target = torch.empty_like(logits, dtype=real)
         else:

@@ -142,3 +142,18 @@ def test_the_mock_refuses_what_a_driver_would():
         compiled_kernel.module = None
         with refused():
             launch(mock_gpu.streams[1])
+
+
+def test_the_binary_and_distillation_losses():
+    """Their arguments nest more deeply, and Triton's launcher must take them."""
+    logits, other = torch.empty(2, 300, 24).unbind()
+    launched.clear()
+    rjm_fast.binary_rjm_loss_with_logits(logits, other, pos_weight=other[0], backend="triton")
+    rjm_fast.distillation_loss(logits, other, backend="triton")
+    assert launched == ["binary", "total", "distillation", "total"]
+    before = len(compiled)
+    for rows in (1, 17, 299):
+        leaf, mask = logits[:rows].requires_grad_(), torch.ones(rows, dtype=torch.bool)
+        options = {"mask": mask, "temperature": rows, "backend": "triton"}
+        (2 * rjm_fast.distillation_loss(leaf, other[:rows], **options)).backward()
+    assert len(compiled) == before

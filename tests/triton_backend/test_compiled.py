@@ -32,6 +32,11 @@ def test_machine_code(target, tmp_path):
         kernel, spec = report["kernel"], report["spec"]
         assert report["spilled_bytes"] == 0, report
         assert report["threads"] <= 1024 and report["shared_bytes"] <= 48 * 1024, report
+        if kernel in ("binary", "distillation"):
+            assert report["loads_of_128_bits"] >= 2 and report["stores_of_128_bits"] >= 1, report
+            assert all(report.get("fenced", [])), report
+        if kernel in ("binary", "distillation", "total"):
+            continue
         if target == "sm_90" and kernel == "streamed" and report["workload"] in MOST_INSTRUCTIONS:
             assert report["registers"] <= 64, report
             most = MOST_INSTRUCTIONS[report["workload"]] if counts_apply else math.inf

@@ -30,6 +30,8 @@ WORKLOADS = {
     "few_classes": Workload((65536, 10), "float64"),
     "images": Workload((8, 19, 4096), "bfloat16"),
     "images_many_classes": Workload((64, 300, 4096), "float16"),
+    "binary": Workload((512, 10000), "bfloat16", "binary"),
+    "distillation": Workload((512, 49152), "bfloat16", "distillation"),
 }
 # Enough to reach each kernel, both directions of a tile and a kernel that passes its register cap.
 EACH_KERNEL = [

@@ -12,6 +12,8 @@ import torch
 from .. import gpu
 from ..interface import Backend, Launcher
 from ..native import BackendUnavailableError
+from .binary import BinaryLauncher
+from .distillation import DistillationLauncher
 from .launches import SoftmaxLauncher, counting_kernel
 from .tuning import DEFAULT, Tuning
 
@@ -19,7 +21,11 @@ if TYPE_CHECKING:
     from .runners import Runner
 
 # By `plan.loss`. Each takes the plan, a runner and the tuning, and has a method `launch`.
-_LAUNCHERS: dict[str, Callable[[Any, Runner, Tuning], Any]] = {"softmax": SoftmaxLauncher}
+_LAUNCHERS: dict[str, Callable[[Any, Runner, Tuning], Any]] = {
+    "softmax": SoftmaxLauncher,
+    "binary": BinaryLauncher,
+    "distillation": DistillationLauncher,
+}
 
 _OLDEST_TRITON = (3, 6)
 _OLDEST_CAPABILITY = (8, 0)

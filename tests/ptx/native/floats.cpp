@@ -81,6 +81,7 @@ void define_arithmetic(InstructionSet& set, const std::string& type) {
   set.define("cvt.rn." + type + ".s32", [](int32_t a) { return T(a); });
   set.define("cvt.rn." + type + ".u32", [](uint32_t a) { return T(a); });
   set.define("cvt.rn." + type + ".s64", [](int64_t a) { return T(a); });
+  set.define("cvt.rn." + type + ".u16", [](uint16_t a) { return T(a); });
 }
 
 // "setp.lt.f16x2 p|q, a, b" compares the low halves into p, and the high ones into q.
@@ -108,6 +109,7 @@ void define_narrow(InstructionSet& set, const std::string& type) {
            to_bits(max(from_bits<T>(a), from_bits<T>(b)));
   });
   set.define("cvt.f32." + type, [](T a) { return float(a); });
+  set.define("cvt.f64." + type, [](T a) { return double{float(a)}; });
   set.define("cvt.rn." + type + ".f32", [](float a) { return T(a); });
   set.define("cvt.rn." + type + "x2.f32",
              [](float high, float low) { return to_bits(T(high)) << 16 | to_bits(T(low)); });

@@ -1,0 +1,128 @@
+"""Turns a `Launch` of the binary loss into launches of its kernel."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ..binary import BinaryPlan, Layout, Operands, Walk, layout_of, operands_of, walks_of
+from ..interface import Launch
+from .signature import VECTOR_BYTES, AlignedPointer
+from .tiling import MOST_LAYOUTS, TYPE_NAMES, TiledKernel, address_of, real_name, tiling_types
+from .tuning import Tuning
+
+if TYPE_CHECKING:
+    from .runners import Runner
+
+_THREADS, _TILE = 128, 1024
+
+
+class Dimensions(NamedTuple):
+    """A list of them, the fastest first."""
+
+    size: Any
+    stride: Any
+    rest: Any  # more `Dimensions`, or 0
+
+
+class Operand(NamedTuple):
+    base: Any
+    dimensions: Any  # 0 if it is dense
+
+
+class BinaryArguments(NamedTuple):
+    tiling: Any
+    count: Any
+    logits: Operand
+    target: Operand
+    weight: Operand
+    pos_weight: Operand
+    grad_outputs: Operand
+    losses: Operand
+    grad: Operand
+
+
+@dataclasses.dataclass(frozen=True)
+class OperandSpec:
+    element: str  # Triton's name for its type, or empty if it is absent
+    rank: int = 0  # 0 if it is dense, in the logits' order, and aligned
+
+    def argument_types(self, index: str) -> Operand:
+        dimensions: Any = "i32"
+        for _ in range(self.rank):
+            dimensions = Dimensions(index, index, dimensions)
+        pointer = f"*{self.element or 'u8'}"
+        return Operand(pointer if self.rank else AlignedPointer(pointer), dimensions)
+
+
+@dataclasses.dataclass(frozen=True)
+class BinarySpec:
+    logits: OperandSpec
+    target: OperandSpec
+    weight: OperandSpec
+    pos_weight: OperandSpec
+    grad_outputs: OperandSpec
+    # Results are compiled in even when they are absent, so that every stage has the same kernel.
+    losses: OperandSpec
+    grad: OperandSpec
+    index: str  # the type of an element's number and of its offsets
+    warps: int
+    tile: int = _TILE
+    registers: int = 0
+
+    def argument_types(self) -> BinaryArguments:
+        operands = (getattr(self, name).argument_types(self.index) for name in Operands._fields)
+        return BinaryArguments(tiling_types(real_name(self.logits.element)), "i64", *operands)
+
+
+def _describe(walk: Walk | None, count: int, aligned: bool) -> tuple[OperandSpec, Any]:
+    """Return what is compiled in, and the value of `Operand.dimensions`."""
+    if walk is None:
+        return OperandSpec(""), 0
+    if aligned and walk.dimensions == ((count, 1),):
+        return OperandSpec(TYPE_NAMES[walk.dtype]), 0
+    dimensions: Any = 0
+    for size, stride in reversed(walk.dimensions):
+        dimensions = size, stride, dimensions
+    return OperandSpec(TYPE_NAMES[walk.dtype], len(walk.dimensions)), dimensions
+
+
+class BinaryLauncher:
+    """Runs the launches of one plan."""
+
+    def __init__(self, plan: BinaryPlan, runner: Runner, tuning: Tuning) -> None:
+        self._runner = runner
+        self._prepared = functools.lru_cache(MOST_LAYOUTS)(self._prepare)
+
+    def launch(self, launch: Launch) -> None:
+        operands = operands_of(launch)
+        addresses = [address_of(operand) for operand in operands]
+        aligned = tuple([address % VECTOR_BYTES == 0 for address in addresses])
+        reduce = launch.problem.options.reduce
+        kernel, count, dimensions = self._prepared(layout_of(operands), aligned, reduce)
+        kernel.launch(launch, count, *zip(addresses, dimensions, strict=True))
+
+    def _prepare(
+        self, layout: Layout, aligned: tuple[bool, ...], reduce: bool
+    ) -> tuple[TiledKernel, int, tuple[Any, ...]]:
+        assert layout[0] is not None
+        count, walks = layout[0][1].numel(), walks_of(layout)
+        described = (
+            _describe(*each) for each in zip(walks, [count] * len(walks), aligned, strict=True)
+        )
+        specs, dimensions = zip(*described, strict=True)
+        logits, target, weight, pos_weight, outputs, losses, grad = specs
+        real = real_name(logits.element)
+        if not (losses.element or reduce):
+            losses = OperandSpec(real)
+        spans = (sum(size * step for size, step in walk.dimensions) for walk in walks if walk)
+        index = "i32" if max(count + _TILE, *spans) < 2**31 else "i64"
+        grad = grad if grad.element else OperandSpec(logits.element)
+        warps = _THREADS // self._runner.limits.warp_size
+        spec = BinarySpec(logits, target, weight, pos_weight, outputs, losses, grad, index, warps)
+        return (
+            TiledKernel(self._runner, "binary", spec, real, -(-count // _TILE)),
+            count,
+            dimensions,
+        )
