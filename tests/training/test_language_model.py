@@ -9,9 +9,10 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+import rjm_fast
 from benchmarks.harness.arguments import InputError
 from benchmarks.training.language_model import __main__ as finetune
-from benchmarks.training.language_model import sft, text
+from benchmarks.training.language_model import distillation, sft, text
 
 WORDS = ["pad", "end", *(f"w{number}" for number in range(2, 40))]
 
@@ -83,6 +84,49 @@ def test_only_targets_are_corrupted():
     clean, noisy = (text.batches(windows, 9000, 1, 800, share, 0)[0] for share in (0, 0.3))
     assert torch.equal(clean.inputs, noisy.inputs) and torch.equal(clean.targets, clean.inputs + 1)
     assert (noisy.targets != clean.targets).float().mean() == pytest.approx(0.3, abs=0.02)
+
+
+def test_the_teacher_is_scored_on_its_own_logits_for_the_tokens_that_occur(gsm8k, run, tmp_path):
+    model = save_model(tmp_path / "model")
+    options = ["--quick", "--data", tmp_path, "--teacher", tmp_path / "model", "--seeds", 1]
+    results = run(distillation, *options, "--q", 0)
+
+    def tokens(problem):
+        whole = f"{problem['question']} {problem['answer'].removeprefix('<<w2>>')}"
+        return torch.tensor([WORDS.index(word) for word in whole.split()])
+
+    kept = torch.cat([tokens(each) for each in gsm8k["train"] + gsm8k["test"]]).unique()
+    assert results["protocol"]["classes"] == len(kept) < len(WORDS)
+    nlls = []
+    for row in map(tokens, gsm8k["test"]):
+        logits = model(row[None, :-1]).logits[0].detach().double()
+        nlls += (logits[:, kept].logsumexp(1) - logits[range(len(logits)), row[1:]]).tolist()
+    scores = results["runs"][0]["scores"]["test"]
+    assert scores["nll"] == pytest.approx(sum(nlls) / len(nlls), rel=1e-5)
+    assert scores["agreement"] == 100
+
+
+def test_each_student_learns_from_the_teacher_as_asked(gsm8k, run, tmp_path, monkeypatch, capsys):
+    save_model(tmp_path / "model")
+    values, loss = {}, rjm_fast.linear_distillation_loss
+
+    def recorded(*heads, q, jsd_beta):
+        value = loss(*heads, q=q, jsd_beta=jsd_beta)
+        values.setdefault((q, jsd_beta), []).append(value.item())
+        return value
+
+    monkeypatch.setattr(rjm_fast, "linear_distillation_loss", recorded)
+    options = ["--quick", "--data", tmp_path, "--teacher", tmp_path / "model", "--seeds", 1]
+    run(distillation, *options, "--q", 0.5, 1, "--epochs", 12)
+    assert list(values) == [(0, None), (0.5, None), (1, None), (0, 0.5)]
+    assert all(len(each) == 24 and sum(each[-2:]) < 0.7 * sum(each[:2]) for each in values.values())
+    assert "| `q=0.5`, Jeffries-Matusita | 1 |" in capsys.readouterr().out
+
+
+def test_a_teacher_whose_logits_are_no_plain_product_is_refused(gsm8k, refusal, tmp_path):
+    save_model(tmp_path / "model", "granite", logits_scaling=2.0)
+    options = ["--quick", "--data", tmp_path, "--teacher", tmp_path / "model"]
+    assert "scales, softcaps or biases" in refusal(distillation, *options)
 
 
 @pytest.mark.slow
