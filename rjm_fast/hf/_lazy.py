@@ -84,7 +84,8 @@ def _follow(logits: Projection, name: str, rest: Any, named: dict[str, Any]) -> 
     """Return the projection after an operation, or None if it has none."""
     if name in ("to", "type") and not rest and list(named) == ["dtype"]:
         rest, named = (named["dtype"],), {}
-    match (name, *rest) if not named else None:
+    operation: Any = None if named else (name, *rest)
+    match operation:
         case ("view" | "reshape" | "flatten", *_):
             return logits.reshaped(name, rest)
         case ("contiguous",):

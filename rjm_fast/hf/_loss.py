@@ -1,6 +1,7 @@
 """The interceptor: it runs a model's own forward, with our loss in place of its cross entropy."""
 
 import dataclasses
+import inspect
 import logging
 import math
 import sys
@@ -26,6 +27,7 @@ from ._watch import INTERCEPTED, Watch
 
 DEFAULTS = table.defaults("trainer")
 _OF_LOGITS = frozenset(table.defaults("logits"))
+_PARAMETERS = tuple(inspect.signature(ForCausalLMLoss).parameters)
 _CROSS_ENTROPY = F.cross_entropy  # Liger can put its own under that name
 
 
@@ -135,6 +137,7 @@ class Interceptor:
         self.mode: Any = None
         self.listening = self.shifted = False
         self.loss: Any = None  # without what the model adds
+        self.stats: Any = None
         self.matched: Any = True
 
     def run(self, model: Any, forward: Callable[[], Any], keep_logits: bool) -> Any:
@@ -165,25 +168,29 @@ class Interceptor:
             self.listening = wanted
 
     def _finished(self, output: Any) -> Any:
-        def whole(loss: Tensor) -> Tensor:
-            return self.loss.clone() if self.of_trl else loss * self.share
+        def finish(value: Any, is_loss: bool) -> Any:
+            value = replace_lazy(value, LazyLogits.if_built)
+            if is_loss and self.of_trl:
+                return self.loss.clone()
+            return value * self.share if is_loss and self.count is not None else value
 
-        if isinstance(output, Tensor):
-            return whole(output)
-        if not isinstance(output, dict):
-            return (whole(output[0]), *replace_lazy(output[1:], LazyLogits.if_built))
-        # An entry stays even if it becomes None, so that the others keep their positions.
-        for name, x in list(output.items()):
-            output[name] = whole(x) if name == "loss" else replace_lazy(x, LazyLogits.if_built)
-        return output
+        if isinstance(output, dict):
+            # An entry stays even if it becomes None, so that the others keep their positions.
+            for name, value in list(output.items()):
+                output[name] = finish(value, name == "loss")
+            return output
+        if type(output) is tuple:
+            return (finish(output[0], True), *finish(output[1:], False))
+        return finish(output, True)
 
-    def causal_loss(self, logits: Any, labels: Tensor, *_: Any, **named: Any) -> Tensor:
+    def causal_loss(self, *args: Any, **named: Any) -> Tensor:
         """Take the place of Transformers' ``loss_function``, which would copy the logits."""
+        named = {**dict(zip(_PARAMETERS, args, strict=False)), **named}
         target, ignore_index = named.get("shift_labels"), named.get("ignore_index", IGNORED)
         if target is None:
-            target, self.shifted = next_tokens(labels.long(), ignore_index), True
+            target, self.shifted = next_tokens(named["labels"].long(), ignore_index), True
         self._listen(False)
-        loss = self._replace(logits, target, ignore_index)
+        loss = self._replace(named["logits"], target, ignore_index)
         self._listen()
         return loss
 
@@ -198,10 +205,9 @@ class Interceptor:
         self.targets = Targets(target, None, self.count)
         if self.labels is not None:
             self.targets, self.matched = self.labels.align(target, self.count, self.of_trl)
-        target, sample_weight, count, weight = (
-            x.to(input.device) if isinstance(x, Tensor) else x
-            for x in (*self.targets, self.options["weight"])
-        )
+        given: Any = (*self.targets, self.options["weight"])
+        given = [x.to(input.device) if isinstance(x, Tensor) else x for x in given]
+        target, sample_weight, count, weight = given
         if isinstance(count, Tensor):  # a step without targets has a loss of 0
             count = torch.where(count == 0, 1, count).reshape(())
         elif count == 0:
@@ -222,9 +228,7 @@ class Interceptor:
 class CausalLoss:
     """A patched model's ``loss_function``, for code that goes round its forward."""
 
-    watch: Watch | None = None  # the first release's pickles have none
-
-    def __init__(self, options: dict[str, Any], watch: Watch | None) -> None:
+    def __init__(self, options: dict[str, Any], watch: Watch) -> None:
         self.options, self.watch = options, watch
 
     def interceptor(self, count: Any, **settings: Any) -> Interceptor:
@@ -232,6 +236,6 @@ class CausalLoss:
             check_count(count, "it knows nothing of weight or ignore_index")
         return Interceptor(self.options, self.watch, count, **settings)
 
-    def __call__(self, *args: Any, num_items_in_batch: Any = None, **named: Any) -> Tensor:
-        count = args[3] if len(args) > 3 else num_items_in_batch
-        return self.interceptor(count, share=1).causal_loss(*args, **named)
+    def __call__(self, *args: Any, **named: Any) -> Tensor:
+        named = {**dict(zip(_PARAMETERS, args, strict=False)), **named}
+        return self.interceptor(named.get("num_items_in_batch"), share=1).causal_loss(**named)

@@ -49,7 +49,7 @@ class PatchedForward:
         self.reference = weakref.ref(model)
         self.displaced: dict[str, Any] = {}  # the attributes that the model had before
         self.settings: Settings | None = None  # None while it is not in effect
-        self.watch: Watch | None = None
+        self.watch: Any = None
         parameters = inspect.signature(model.forward).parameters.values()
         names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
         self.labels_position = names.index("labels") if "labels" in names else None
@@ -63,8 +63,16 @@ class PatchedForward:
             state |= {"displaced": {**earlier, _KEY: None, _REPLICATE: None}, "watch": None}
         model = state.pop("model")
         vars(self).update(state, reference=weakref.ref(model))
-        if self.watch is not None:
-            self.watch.model = self.reference
+
+        def finish(models_state: dict[str, Any]) -> None:
+            del vars(model)["__setstate__"]
+            model.__setstate__(models_state)
+            self.attach()
+
+        if vars(model):
+            self.attach()
+        else:  # as usual, the model is restored after its attributes
+            vars(model)["__setstate__"] = finish
 
     @property
     def model(self) -> Any:
@@ -73,21 +81,24 @@ class PatchedForward:
             raise ReferenceError("the model was deleted: a patched forward does not keep it alive")
         return model
 
-    def complete(self) -> Any:
-        """Add all that belongs to a patch, and return the model. A pickle may lack some of it."""
-        model, done = self.model, "accepts_loss_kwargs" in self.displaced
-        if not (done or self.settings is None or torch.compiler.is_compiling()):
-            # These two make Trainer pass the count of a whole step's targets.
-            unshifted = any(UNSHIFTED.fullmatch(kind.__name__) for kind in type(model).__mro__)
-            kind = "ForMaskedLM" if unshifted else "ForCausalLM"
-            earlier = assign(model, {"accepts_loss_kwargs": True, "loss_type": kind})
-            self.displaced, self.watch = earlier | self.displaced, self.watch or Watch(model)
-        return model
+    def attach(self) -> None:
+        """Add the rest of a patch to the model. An earlier release's pickle lacks some of it."""
+        if self.settings is None:
+            return
+        # These two make Trainer pass the count of a whole step's targets.
+        unshifted = any(UNSHIFTED.fullmatch(kind.__name__) for kind in type(self.model).__mro__)
+        kind = "ForMaskedLM" if unshifted else "ForCausalLM"
+        self.watch = self.watch or Watch(self.model)
+        self.watch.model = self.watch.model or self.reference
+        ours: dict[str, Any] = {"accepts_loss_kwargs": True, "loss_type": kind}
+        ours["_loss_function"] = _loss.CausalLoss(self.settings.options, self.watch)
+        ours[_REPLICATE] = functools.partial(_replica_of, self)
+        self.displaced = assign(self.model, ours) | self.displaced
 
     @property
     def __signature__(self) -> inspect.Signature:
         # Trainer keeps the columns that it names, and generate chooses the model's inputs by it.
-        model = self.complete()
+        model = self.model
         own = inspect.signature(self.displaced["forward"] or type(model).forward.__get__(model))
         if self.settings is None:
             return own
@@ -101,7 +112,7 @@ class PatchedForward:
         return Unbound(self.__signature__)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        model, settings, position = self.complete(), self.settings, self.labels_position
+        model, settings, position = self.model, self.settings, self.labels_position
         if args and args[0] is model:
             args = args[1:]  # Accelerate may bind it as a method when it removes its wrapper
 
@@ -116,7 +127,7 @@ class PatchedForward:
         positional = position is not None and position < len(args)
         labels = args[position] if position is not None and positional else kwargs.get("labels")
         if labels is None:
-            if count is not None and self.watch is not None:
+            if count is not None:
                 self.watch.proven = None  # a trainer has withheld them
             return forward()
 
@@ -188,29 +199,22 @@ def _language_model(model: nn.Module) -> Any:
 def _install(model: Any, settings: Settings, watch: Watch | None = None) -> None:
     # One that is no longer in effect has stayed if somebody had wrapped it.
     forward = model.__dict__.get(_KEY) or PatchedForward(model)
-    if forward.settings is None:
-        ours = {"_loss_function": None, _REPLICATE: functools.partial(_replica_of, forward)}
-        if _KEY not in model.__dict__:
-            names = (_KEY, "forward", *([_UNWRAPPED] if _UNWRAPPED in model.__dict__ else []))
-            ours |= dict.fromkeys(names, forward)
-        forward.displaced |= assign(model, ours)
-        forward.watch = watch
-    forward.settings = settings
-    forward.complete()
-    model.__dict__["_loss_function"] = _loss.CausalLoss(settings.options, forward.watch)
+    if _KEY not in model.__dict__:
+        names = (_KEY, "forward", *([_UNWRAPPED] if _UNWRAPPED in model.__dict__ else []))
+        forward.displaced = assign(model, dict.fromkeys(names, forward))
+    forward.settings, forward.watch = settings, forward.watch or watch
+    forward.attach()
 
 
-def _replica_of(forward: PatchedForward) -> Any:
-    return _replica(forward.model)
-
-
-def _replica(model: Any) -> Any:
+def _replica_of(forward: Any) -> Any:
     """Copy the model for nn.DataParallel, whose own copy would call the original's forward."""
-    forward = model.__dict__[_KEY]
-    replica = getattr(type(model), _REPLICATE)(forward.complete())
+    replica = getattr(type(forward.model), _REPLICATE)(forward.model)
     assign(replica, {**forward.displaced, "forward": None, _KEY: None})
     _install(replica, forward.settings, forward.watch)
     return replica
+
+
+_replica = _replica_of  # the first release's pickles name it
 
 
 def patch(
@@ -293,7 +297,7 @@ def unpatch(model: Model) -> Model:
     inner = _language_model(model)
     if (forward := patch_of(inner)) is None:
         return model
-    for handle in forward.watch.handles if forward.watch else ():
+    for handle in forward.watch.handles:
         handle.remove()
     forward.settings = forward.watch = None
     # Whoever wrapped the forward still calls it.

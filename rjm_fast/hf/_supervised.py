@@ -117,8 +117,6 @@ def _call(model: Any, inner: Any, call: Interceptor, inputs: Any, keep_logits: b
         assign(inner, earlier)
     if call.loss is None:
         raise own_loss(f"{type(model).__name__} did not call its model")
-    if call.loss.requires_grad:
-        call.loss.retain_grad()  # which shows that the step trained on it
     return outputs
 
 
@@ -131,7 +129,7 @@ def _sums(call: Any) -> dict[str, Any]:
     return {name: x.sum(dtype=exact_dtype(x.device)) for name, x in columns.items()}
 
 
-class StockLoss(_Trainer):
+class StockLoss(_Trainer):  # type: ignore[misc]
     """Goes between a stock trainer and its subclasses, so that their ``super()`` reaches it."""
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Any:
@@ -174,15 +172,20 @@ class StockLoss(_Trainer):
         if of_trl and state.wants_logits is None:
             mask = inputs.get("attention_mask")
             sums["tokens"] = labels.labels.numel() if mask is None else mask.sum()
-        if state.calls is not None:
-            state.calls.append((call, sums))
         # The trainer's own scaling stays, so that what a subclass adds keeps its weight.
         if _divides(self, items) if state.divided is None else state.divided:
             loss = loss * steps
+        if state.calls is not None:
+            state.calls.append((call, sums))
+        if loss.requires_grad:
+            loss.retain_grad()  # which shows that the step trained on it
+        call.loss = loss
+        if isinstance(outputs, dict):
+            outputs["loss"] = loss
         return (loss, outputs) if return_outputs else loss
 
 
-class PatchedTrainer(_Trainer):
+class PatchedTrainer(_Trainer):  # type: ignore[misc]
     """Goes in front of the trainer's class, so that no subclass can go round its checks."""
 
     def _set_signature_columns_if_needed(self) -> None:

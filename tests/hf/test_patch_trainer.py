@@ -104,6 +104,17 @@ def test_bfloat16_autocast_is_as_good_as_the_stock_trainers(tmp_path):
     assert not built and 1e-4 < ours <= 2 * theirs
 
 
+@pytest.mark.slow
+def test_a_compiled_model(tmp_path):
+    torch.compiler.reset()
+    model, reference, batch = make_case(num_hidden_layers=0)
+    settings = {"torch_compile_backend": "aot_eager"}
+    trainer = patch_trainer(make_trainer(model, batch, tmp_path, settings=settings), q=0.3)
+    with torch._dynamo.config.patch(recompile_limit=2, fail_on_recompile_limit_hit=True):
+        reference.assert_step(trainer, batch, q=0.3)
+    assert type(trainer.model_wrapped).__name__ == "OptimizedModule"
+
+
 def test_resuming_and_model_init(tmp_path):
     model, reference, batch = make_case()
 

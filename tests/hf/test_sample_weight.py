@@ -84,11 +84,13 @@ def test_a_collator_that_drops_them_is_refused(tmp_path):
         patch_trainer(make_trainer(model, batch, tmp_path, data_collator=collate), q=0.1).train()
 
 
-@pytest.mark.parametrize("streamed", [False, True])
-def test_packing_is_refused_with_weights_and_not_without(streamed, tmp_path):
+@pytest.mark.parametrize("kind", ["tokens", "texts", "stream"])
+def test_packing_is_refused_with_weights_and_not_without(kind, tmp_path):
     model, _, batch = ragged_case()
+    if kind == "texts":
+        batch = {"text": ["3 4 5 ", "6 7 "], "sample_weight": [0.0, 0.0]}
     weighted = datasets.Dataset.from_dict(batch)
-    weighted = weighted.to_iterable_dataset() if streamed else weighted
+    weighted = weighted.to_iterable_dataset() if kind == "stream" else weighted
 
     def packing(data):
         settings = trl.SFTConfig(tmp_path, **SETTINGS, packing=True, max_length=20)

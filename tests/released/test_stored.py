@@ -89,8 +89,20 @@ def test_pickled_full_statistics(path):
 @stored("patched_*.pt")
 def test_pickled_patched_models(path):
     model = torch.load(path, weights_only=False)
-    assert_same_results(path.parent, path.stem, model, store.model_results)
     tokens = torch.ones(1, 3, dtype=torch.long)
-    with pytest.raises(RuntimeError, match="patch_trainer"):
-        model.train()(tokens, num_items_in_batch=3).logits.sum().backward()
+    with pytest.raises(RuntimeError, match="patch_trainer"):  # as when TRL goes round the patch
+        model.train().base_model(tokens)[0].sum().backward()
+    model.eval()
+    assert_same_results(path.parent, path.stem, model, store.model_results)
     assert rjm_fast.hf.unpatch(model)(tokens, labels=tokens).logits is not None
+
+
+def test_a_trainer_keeps_the_q_of_a_pickled_model(release, tmp_path):
+    trainers = pytest.importorskip("tests.hf.trainers")
+    model = torch.load(release / "patched_model.pt", weights_only=False)
+    tokens, (loss, grad) = torch.load(release / "expected.pt")["patched_model"]
+    start = model.get_input_embeddings().weight.detach().clone()
+    settings = {"learning_rate": 1e4}  # so that the start's rounding does not matter
+    trainer = trainers.make_sft_trainer(model, {"input_ids": tokens}, tmp_path, settings)
+    assert_close(torch.tensor(rjm_fast.hf.patch_trainer(trainer).train().training_loss), loss)
+    assert_close((start - model.get_input_embeddings().weight) / 1e4, grad)
