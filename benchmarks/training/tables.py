@@ -288,6 +288,7 @@ def _mebibytes(run: Run) -> str:
 def _sft(results: Results) -> dict[str, Rows]:
     rows = [["Training", "Stock, tokens/s", "Patched", "Speed-up", "Stock, MiB", "Patched"]]
     rows[0].append("Largest relative gap in the loss")
+    memory = [["Training", "Stock, MiB", "Patched", "Speed-up"]]
     for (setup,), runs in summary.grouped(results["runs"], "setup").items():
         # The first step is left out: it also allocates the optimiser's state.
         tokens = [run["tokens_so_far"][-1] - run["tokens_so_far"][0] for run in runs]
@@ -296,7 +297,10 @@ def _sft(results: Results) -> dict[str, Rows]:
         speeds = f"{stock:.0f}", f"{patched:.0f}", f"**{patched / stock:.2f}x**"
         gap = f"{abs(found / expected - 1).max():.0e}"
         rows.append([setup.replace("-", ", "), *speeds, *map(_mebibytes, runs), gap])
-    return {"Steps": rows}
+        if all(run.get("step_bytes") for run in runs):
+            added = (f"{run['step_bytes'] / 2**20:,.0f}" for run in runs)
+            memory.append([rows[-1][0], *added, speeds[2]])
+    return {"Steps": rows, "Memory of a step": memory}
 
 
 def _for_each_power(build: Build) -> Build:

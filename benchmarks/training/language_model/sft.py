@@ -22,7 +22,7 @@ import rjm_fast.hf
 
 from ...harness.arguments import InputError, positive_integer
 from ...harness.cache import Recorder
-from ...harness.timing import clock
+from ...harness.timing import clock, weigh
 from .. import command, readers
 
 SETUPS = ("full-float32", "full-bfloat16", "lora-float32", "lora-bfloat16", "lora+head-float32")
@@ -47,13 +47,28 @@ class _Turns(TrainerCallback):
         self.connection.send(clock(self.device) - self.start)
 
 
+def _weigh_first_step(trainer: Any, device: torch.device) -> dict[str, float]:
+    """Return what will hold the memory of the first forward and backward, which are not timed."""
+    weighed, losses = dict[str, float](), []
+
+    def first(*arguments: Any) -> Any:
+        del trainer.training_step
+        weighed.update(
+            weigh(lambda: lambda: losses.append(trainer.training_step(*arguments)), device)
+        )
+        return losses[0]
+
+    trainer.training_step = first
+    return weighed
+
+
 def _train(options: argparse.Namespace, setup: str, side: str, connection: Connection) -> None:
     from datasets import Dataset
     from peft import LoraConfig
     from trl.trainer.sft_config import SFTConfig
     from trl.trainer.sft_trainer import SFTTrainer
 
-    device = options.device
+    device, layers = options.device, {"num_hidden_layers": options.layers} if options.layers else {}
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
         settings = SFTConfig(
             folder,
@@ -65,26 +80,32 @@ def _train(options: argparse.Namespace, setup: str, side: str, connection: Conne
             logging_steps=1,
             save_strategy="no",
             disable_tqdm=True,
-            model_init_kwargs={"dtype": "float32"},
+            model_init_kwargs={"dtype": "float32", **layers},
         )
         torch.manual_seed(0)  # for the adapters
         trained = ["lm_head"] if "head" in setup else None
         adapters = LoraConfig(r=16, target_modules="all-linear", modules_to_save=trained)
+        data = Dataset.from_list(options.chats)
+        if options.length:
+            settings.max_length, rows = options.length, options.steps * options.batch
+            data = Dataset.from_dict({"input_ids": torch.randint(256, (rows, options.length))})
         trainer = SFTTrainer(
             options.model,
             settings,
-            train_dataset=Dataset.from_list(options.chats),
+            train_dataset=data,
             peft_config=adapters if "lora" in setup else None,
             callbacks=[_Turns(connection, device)],
         )
         if side == "patched":
             rjm_fast.hf.patch_trainer(trainer, q=0, ce_weight=0.5)
+        weighed = _weigh_first_step(trainer, device)
         trainer.train()
     logs = [entry for entry in trainer.state.log_history if "loss" in entry]
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _MAXRSS_BYTES
     peak = torch.cuda.max_memory_allocated() if device.type == "cuda" else resident
     losses, tokens = ([entry[name] for entry in logs] for name in ("loss", "num_tokens"))
-    connection.send({"losses": losses, "tokens_so_far": tokens, "peak_bytes": peak})
+    memory = {"peak_bytes": peak, "step_bytes": weighed.get("peak_bytes")}
+    connection.send({"losses": losses, "tokens_so_far": tokens, **memory})
 
 
 def _measure(options: argparse.Namespace, setup: str) -> list[dict[str, Any]]:
@@ -119,13 +140,12 @@ def _experiment(options: argparse.Namespace) -> Recorder:
             : options.steps * options.batch
         ]
     ]
-    protocol = {"model": options.model, "batch": options.batch}
+    protocol = {name: getattr(options, name) for name in ("model", "batch", "layers", "length")}
     recorder = command.record("sft", protocol, options, ["transformers", "trl", "peft"])
     for setup in dict.fromkeys(options.setups):
         try:
-            for run in _measure(
-                options, setup
-            ):  # never from the cache: a timing is of today's code
+            # Never from the cache: a timing is of today's code.
+            for run in _measure(options, setup):
                 recorder.add({"setup": setup, **run})
         except (EOFError, ConnectionError):
             raise SystemExit(f"error: a trainer failed in {setup}; see its message above") from None
@@ -140,6 +160,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add("--setups", nargs="+", choices=SETUPS, default=SETUPS, help="default: all")
     add("--steps", type=positive_integer, default=6, help="at least 2 (default: %(default)s)")
     add("--batch", type=positive_integer, default=4, help="default: %(default)s")
+    add("--layers", type=positive_integer, help="keep only the model's first layers")
+    add(
+        "--length",
+        type=positive_integer,
+        help="train on rows of random tokens, all of them targets",
+    )
     command.run(parser, _experiment, arguments)
 
 
