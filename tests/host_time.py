@@ -25,7 +25,7 @@ import rjm_fast
 from rjm_fast import _backends
 from rjm_fast._backends import guarded
 from rjm_fast._backends.cuda import CudaBackend
-from rjm_fast._core import compat
+from rjm_fast._core import autograd
 
 from .cuda_backend import emulated
 from .triton_backend import mock_gpu
@@ -93,6 +93,7 @@ def microseconds(step):
 def measure(name):
     backend, cpu = BACKENDS[name](), torch.device("cpu")
     auto = _backends._picked["auto", cpu] = guarded.GuardedBackend(cpu, lambda: iter([backend]))
+    autograd.plans.clear()  # they hold the last backend
     auto.takes_unchecked_targets = True
     auto._proven.add(backend)  # it could not pass its trial
     theirs = stepper(
@@ -119,7 +120,6 @@ def main():
             sys.exit(subprocess.run(command, env=environment).returncode)
     mock_gpu.pretend_gpus()
     mock_gpu.driver().set_device(mock_gpu.GPU.index)
-    compat.current_cuda_stream = mock_gpu.streams.__getitem__
     torch.Tensor.is_cpu = False  # so that nothing is decided from a tensor's values
     print(f"{'microseconds':<40}{'ours':>6}{'torch':>8}{'ratio':>7}")
     for name in names:

@@ -6,6 +6,7 @@ import re
 
 import torch
 
+from .._core import compat
 from .interface import Launch, Launcher
 
 # The driver's words for errors that say nothing about our kernels. Triton gives no error code.
@@ -37,7 +38,7 @@ def on_device(index: int, launcher: Launcher) -> Launcher:
     """Return a launcher that runs with this GPU current, whichever is current for its caller."""
 
     def launch_on_device(launch: Launch) -> None:
-        if torch.cuda.current_device() == index:
+        if compat.current_cuda_device() == index:
             return launcher(launch)
         with torch.cuda.device(index):
             return launcher(launch)

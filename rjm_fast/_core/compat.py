@@ -341,3 +341,5 @@ def has_bfloat16_products() -> bool:
 current_cuda_stream: Callable[[int], int] = _private(
     "_C._cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
 )
+# The public call first checks, through three Python functions, that CUDA is initialised.
+current_cuda_device: Callable[[], int] = _private("_C._cuda_getDevice", torch.cuda.current_device)

@@ -12,6 +12,7 @@ import torch
 from rjm_fast._backends import record
 from rjm_fast._backends.cuda import CudaBackend, LaunchTuning
 from rjm_fast._backends.interface import Launch, Stage
+from rjm_fast._core import compat
 
 from ..native import builds
 from ..problems import problem_of
@@ -167,9 +168,10 @@ class EmulatedCuda(Emulated, CudaBackend):
         with (
             self.runtime.installed(),
             mock.patch.object(torch.cuda, "device", guard),
-            mock.patch.object(torch.cuda, "current_device", side_effect=lambda: current[-1]),
-            mock.patch(
-                "rjm_fast._core.compat.current_cuda_stream",
+            mock.patch.object(compat, "current_cuda_device", side_effect=lambda: current[-1]),
+            mock.patch.object(
+                compat,
+                "current_cuda_stream",
                 lambda index: STREAM if current[-1] == index else 0,
             ),
         ):

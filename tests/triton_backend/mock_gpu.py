@@ -18,6 +18,7 @@ import torch
 
 from rjm_fast import _backends
 from rjm_fast._backends.triton import TritonBackend
+from rjm_fast._core import compat
 
 from .emulated import formats_of, values_of
 
@@ -82,6 +83,8 @@ def pretend_gpus():
     torch.cuda.get_device_capability = lambda index: (9, 0) if index == GPU.index else (7, 5)
     torch.cuda.get_device_properties = lambda _: types.SimpleNamespace(multi_processor_count=132)
     torch._C._cuda_getCurrentRawStream = streams.__getitem__
+    compat.current_cuda_device = torch._C._cuda_getDevice
+    compat.current_cuda_stream = torch._C._cuda_getCurrentRawStream
     _backends.LOADERS["triton"] = MockTriton
 
 

@@ -117,6 +117,15 @@ def test_a_failed_launch_says_whose_fault_it_is(set_variable, code, kind):
     assert raised.type is kind
 
 
+def test_launches_skip_the_python_wrapper_unless_it_has_work():
+    spec = launches.reduction_spec(False, 512, 32)
+    kernel = runners.compile_kernel("count", spec, runners.of_gpu(1)._target)
+    with torch.cuda.device(GPU):
+        assert runners._c_launcher(runners._load(kernel)).run is kernel.run.launch
+    kernel.metadata = kernel.metadata._replace(profile_scratch_size=8)
+    assert runners._c_launcher(kernel).run is kernel.run
+
+
 def test_the_mock_refuses_what_a_driver_would():
     spec = launches.reduction_spec(False, 512, 32)
     compiled_kernel = runners.compile_kernel("count", spec, runners.of_gpu(1)._target)

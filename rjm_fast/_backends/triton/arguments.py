@@ -10,7 +10,6 @@ records that hold addresses as plain tuples, in the order of their fields here.
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 from typing import Any, NamedTuple
 
@@ -108,46 +107,23 @@ def number_and_address(value: float | Tensor) -> tuple[float, int]:
 
 
 def loss_scalars(options: Options, class_total: int, double: bool) -> LossScalars:
-    return _loss_scalars(
-        number_and_address(options.q),
-        number_and_address(options.ce_weight),
-        options.z_loss,
-        options.logit_scale,
-        options.softcap,
-        options.label_smoothing,
-        class_total,
-        double,
-    )
-
-
-@functools.lru_cache(maxsize=64)
-def _loss_scalars(
-    q_and_address: tuple[float, int],
-    ce_weight_and_address: tuple[float, int],
-    z_loss: float,
-    logit_scale: float,
-    softcap: float,
-    label_smoothing: float,
-    class_total: int,
-    double: bool,
-) -> LossScalars:
-    q, q_at = q_and_address
+    q, q_at = number_and_address(options.q)
     if not double and 0 < q < _SMALLEST_FLOAT32:
         q = _SMALLEST_FLOAT32  # it must not arrive as 0, where a masked target costs infinity
-    ce_weight, ce_weight_at = ce_weight_and_address
-    unit = softcap or logit_scale
+    ce_weight, ce_weight_at = number_and_address(options.ce_weight)
+    unit = options.softcap or options.logit_scale
     return LossScalars(
         q=q,
         q_at=q_at,
         ce_weight=ce_weight,
         ce_weight_at=ce_weight_at,
-        z_loss=z_loss,
-        logit_scale=logit_scale,
+        z_loss=options.z_loss,
+        logit_scale=options.logit_scale,
         unit=unit,
         unit_log2=unit * _LOG2_E,
-        cap_decay_log2=-2 * _LOG2_E * logit_scale / unit,
-        keep=1 - label_smoothing,
-        spread=label_smoothing / class_total,
+        cap_decay_log2=-2 * _LOG2_E * options.logit_scale / unit,
+        keep=1 - options.label_smoothing,
+        spread=options.label_smoothing / class_total,
     )
 
 

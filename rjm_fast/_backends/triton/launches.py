@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..interface import Launch, Plan, Stage, real_dtype
+from ..interface import Launch, Options, Plan, Stage, real_dtype
 from .arguments import (
     COUNT_SLOTS,
     PARTIAL_PLANES,
     Grid,
+    LossScalars,
     is_evenly_smoothed,
     loss_scalars,
     number_and_address,
@@ -55,6 +56,11 @@ class _Prepared(NamedTuple):
     workspace_size: int  # in reals
 
 
+# The options and the number of classes, then what a launch takes from them: the end of `Inputs`,
+# the scalars, and the divisor with its address.
+_ReadOptions = tuple[Options, int, tuple[int, int, int], LossScalars, float | None, int]
+
+
 class SoftmaxLauncher:
     """Runs the launches of one plan."""
 
@@ -65,6 +71,7 @@ class SoftmaxLauncher:
         self._reduces = plan.reduce and plan.stage in (Stage.FORWARD, Stage.STEP)
         self._prepared: dict[Hashable, _Prepared] = {}
         self._counter: Kernel | None = None
+        self._last_options: _ReadOptions | tuple[None] = (None,)
 
     def launch(self, launch: Launch) -> None:
         """Every call comes through here, so it is flat, and builds no NamedTuple."""
@@ -91,7 +98,10 @@ class SoftmaxLauncher:
             prepared = self._prepared[key] = self._prepare(launch)
         kernels, of_logits, of_target, of_grad, rows, inner, classes, grid, size = prepared
 
-        class_total = options.class_total or classes
+        read: Any = self._last_options
+        if read[0] is not options or read[1] != classes:
+            read = self._read_options(options, classes)
+        _, _, class_numbers, scalars, divisor, divisor_at = read
         inputs = (
             (logits_at & -VECTOR_BYTES, *of_logits),
             _NO_VIEW if of_target is None else (target_at & -VECTOR_BYTES, *of_target),
@@ -100,9 +110,7 @@ class SoftmaxLauncher:
             rows,
             inner,
             classes,
-            options.class_start,
-            class_total,
-            options.ignore_index,
+            *class_numbers,
         )
         loss_at = 0 if launch.loss is None else launch.loss.data_ptr()
         outputs = (
@@ -116,14 +124,11 @@ class SoftmaxLauncher:
             0 if launch.row_loss is None else launch.row_loss.data_ptr(),
             0 if launch.sums is None else launch.sums.data_ptr(),
         )
-        # Probability targets count every row; index targets are counted by a kernel.
-        divisor, divisor_at = (
-            (float(rows), 0) if options.divisor is None else number_and_address(options.divisor)
-        )
         scale, scale_at = number_and_address(grad_output)
         scaling = (
             0 if sample_weight is None else sample_weight.data_ptr(),
-            divisor,
+            # Probability targets count every row; index targets are counted by a kernel.
+            float(rows) if divisor is None else divisor,
             divisor_at,
             scale,
             scale_at,
@@ -138,10 +143,22 @@ class SoftmaxLauncher:
             losses = first + (COUNT_SLOTS + 1) * step
             partials = losses + grid.tiles * step
             workspace = first, first + step, losses if self._reduces else 0, partials
-        scalars = loss_scalars(options, class_total, self._double)
         args = inputs, outputs, scalars, scaling, grid, workspace
         for kernel, programs in kernels:
             kernel(programs, args)
+
+    def _read_options(self, options: Options, classes: int) -> _ReadOptions:
+        total, divisor = options.class_total or classes, options.divisor
+        read = (
+            options,
+            classes,
+            (options.class_start, total, options.ignore_index),
+            loss_scalars(options, total, self._double),
+            *((None, 0) if divisor is None else number_and_address(divisor)),
+        )
+        if not (read[3].q_at or read[3].ce_weight_at or read[5]):  # a tensor's address may change
+            self._last_options = read
+        return read
 
     def _schedule_key(self, launch: Launch) -> ScheduleKey:
         plan, problem = self._plan, launch.problem

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import copy
 import ctypes
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -90,6 +91,39 @@ def _load(compiled: Any) -> Any:
     return compiled
 
 
+class _LaunchCall(NamedTuple):
+    """``run(*before, grid x, y, z, stream, *after, kernel's arguments)``"""
+
+    run: Callable[..., None]
+    before: tuple[Any, ...]
+    after: tuple[Any, ...]
+    nests: bool  # the kernel's arguments go in one tuple
+
+
+def _c_launcher(compiled: Any) -> _LaunchCall:
+    """Skip Triton's Python wrapper, which costs more than its launcher in C.
+
+    Versions and vendors order that one's arguments differently, so this watches the wrapper pass
+    on one call. The wrapper stays if it has work to do, such as a profiler's scratch memory.
+    """
+    # As Inductor calls it, without the metadata and two hooks for Triton's own profiler.
+    wrapper, fixed = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
+    plain = _LaunchCall(wrapper, (), fixed, nests=False)
+    metadata = compiled.metadata
+    needs = ("global_scratch_size", "profile_scratch_size", "instrumentation_mode")
+    if any(getattr(metadata, name, None) for name in needs) or not hasattr(wrapper, "launch"):
+        return plain
+    seen: list[Any] = []
+    watched, head, tail = copy.copy(wrapper), [3, 5, 7, object()], [object(), object()]
+    watched.launch = lambda *arguments: seen.extend(arguments)
+    watched(*head, *fixed, *tail)
+    nests = seen[-1] == tuple(tail)
+    start, end = seen.index(head[-1]) - 3, -1 if nests else -2
+    if seen[start : start + 4] != head or not (nests or seen[end:] == tail):
+        return plain
+    return _LaunchCall(wrapper.launch, tuple(seen[:start]), tuple(seen[start + 4 : end]), nests)
+
+
 class GpuRunner(Runner):
     """Loads kernels on one GPU, which must be current whenever they are launched."""
 
@@ -113,14 +147,13 @@ class GpuRunner(Runner):
             compiled = _load(
                 compile_unspilled(name, spec, self._target, lambda x: _load(x).n_spills)
             )
+            run, before, after, nests = _c_launcher(compiled)
         index, current_stream = self._index, self._driver.get_current_stream
-        run, function, metadata = compiled.run.__call__, compiled.function, compiled.packed_metadata
 
         def launch(programs: int, args: tuple[Any, ...]) -> None:
-            stream = current_stream(index)
+            stream, given = current_stream(index), ((args, spec),) if nests else (args, spec)
             try:
-                # As Inductor calls it, without the metadata and hooks for Triton's own profiler.
-                run(programs, 1, 1, stream, function, metadata, None, None, None, args, spec)
+                run(*before, programs, 1, 1, stream, *after, *given)
             except RuntimeError as error:
                 raise gpu.classified(error) from error
 
