@@ -95,7 +95,7 @@ def measure(name):
     auto = _backends._picked["auto", cpu] = guarded.GuardedBackend(cpu, lambda: iter([backend]))
     autograd.plans.clear()  # they hold the last backend
     auto.takes_unchecked_targets = True
-    auto._proven.add(backend)  # it could not pass its trial
+    auto._proven.add((backend, "softmax"))  # it could not pass its trial
     theirs = stepper(
         F.cross_entropy, [(torch.randn(64, 6).requires_grad_(), batch(64, 6, None)[1])]
     )

@@ -23,7 +23,7 @@ def test_info_covers_every_backend(capsys):
 @pytest.mark.usefixtures("cpu_backends_only")
 def test_check_passes(capsys):
     assert _cli.main(["check"]) == 0
-    assert "cpu on cpu: 96 of 96 match" in capsys.readouterr().out
+    assert "cpu on cpu: 128 of 128 match" in capsys.readouterr().out
 
 
 @pytest.mark.usefixtures("cpu_backends_only")

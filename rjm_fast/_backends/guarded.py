@@ -10,9 +10,11 @@ from typing import Any
 import torch
 
 from .._core import compat
+from .binary import BinaryOptions, BinaryProblem
+from .distillation import DistillationOptions, DistillationProblem
 from .fallback import FallbackBackend
 from .gpu import KernelError
-from .interface import Backend, Launch, Launcher, Options, Problem
+from .interface import Backend, Launch, Launcher, Options, Problem, Stage, state_size
 from .native import BackendUnavailableError
 
 _TRIAL_SHAPE = (5, 1003)
@@ -27,17 +29,30 @@ def _read(values: torch.Tensor) -> list[float]:
     return copy.tolist()
 
 
-def _try_out(backend: Backend, device: torch.device) -> None:
-    """Compare one small step with the fallback's. It draws no random number."""
+def _trial_problem(loss: str, device: torch.device) -> Any:
+    """Make a small problem, without drawing a random number."""
     rows, classes = _TRIAL_SHAPE
-    logits = torch.arange(rows * classes, dtype=torch.float32, device=device).view(rows, classes)
+    ramp = torch.arange(rows * classes, dtype=torch.float32, device=device).view(rows, classes)
+    logits = ramp.sin() * 3
+    if loss == "binary":
+        return BinaryProblem(logits, ramp.cos().abs(), BinaryOptions(reduce=True, divisor=2.0))
+    if loss == "distillation":
+        divergence = DistillationOptions(0.5, 0.0, 1.0, reduce=True, divisor=2.0)
+        return DistillationProblem(logits, ramp.cos(), divergence)
     target = torch.arange(rows, device=device) * (classes // rows)
     options = Options(-100, 0.0, 0.5, 0.0, 1.0, 0.0, 0.0, reduce=True, divisor=None)
-    problem = Problem(logits.sin() * 3, target, None, options)
-    results = []
+    return Problem(logits, target, None, options)
+
+
+def _try_out(backend: Backend, loss: str, device: torch.device) -> None:
+    """Compare one small step with the fallback's."""
+    problem, results = _trial_problem(loss, device), []
     for each in (backend, FallbackBackend()):
-        grad = torch.full_like(logits, torch.nan)
-        results.append((each.step(problem, grad).loss, grad))
+        grad = torch.full_like(problem.logits, torch.nan)
+        total = grad.new_full((), torch.nan)
+        state = grad.new_empty(state_size(problem)) if isinstance(problem, Problem) else None
+        each.run(Launch(Stage.STEP, problem, total, state, grad=grad))
+        results.append((total, grad))
     errors = [(got - exact).norm() / exact.norm() for got, exact in zip(*results, strict=True)]
     for what, error in zip(("loss", "gradient"), _read(torch.stack(errors)), strict=True):
         if not error <= _TRIAL_TOLERANCE:
@@ -65,7 +80,7 @@ class GuardedBackend(Backend):
 
     def __init__(self, device: torch.device, candidates: Callable[[], Iterator[Backend]]) -> None:
         self._device, self._candidates, self._lock = device, candidates, threading.Lock()
-        self._proven: set[Backend] = set()
+        self._proven: set[tuple[Backend, str]] = set()  # with the name of a loss
         self._failed: set[Backend] = set()
         self._take_best()
 
@@ -107,11 +122,11 @@ class GuardedBackend(Backend):
                 break
             try:
                 launcher = backend.compile(plan)
-                if backend not in self._proven:
+                if (backend, plan.loss) not in self._proven:
                     if _is_being_recorded(self._device):
                         return None
-                    _try_out(backend, self._device)
-                    self._proven.add(backend)
+                    _try_out(backend, plan.loss, self._device)
+                    self._proven.add((backend, plan.loss))
                 return backend, launcher
             except BackendUnavailableError:
                 continue  # it has no kernel for this loss, and still serves the others

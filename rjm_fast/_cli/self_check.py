@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import rjm_loss
+from .. import binary_rjm_loss_with_logits, distillation_loss, rjm_loss
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _SHAPES = ((67, 10), (5, 1003), (2, 50257), (2, 21, 6, 7))
@@ -57,6 +58,29 @@ def _definition(
     return rows[given.sum(-1) > 0].sum() / denominator
 
 
+def _binary_definition(target: Tensor, logits: Tensor) -> Tensor:
+    misses = 1 - logits.sigmoid().sqrt(), 1 - (-logits).sigmoid().sqrt()
+    return (target * misses[0] + (1 - target) * misses[1]).mean()
+
+
+def _distillation_definition(teacher: Tensor, logits: Tensor) -> Tensor:
+    return 2 * (logits.softmax(1).sqrt() - teacher.softmax(1).sqrt()).square().sum(1).mean()
+
+
+def _binary(target: Tensor, backend: str, logits: Tensor) -> Tensor:
+    return binary_rjm_loss_with_logits(logits, target, backend=backend)
+
+
+def _distillation(teacher: Tensor, backend: str, logits: Tensor) -> Tensor:
+    return distillation_loss(logits, teacher, q=0.5, backend=backend)
+
+
+_OTHER_LOSSES = {
+    "binary": (_binary, _binary_definition),
+    "distillation": (_distillation, _distillation_definition),
+}
+
+
 def _compare(case: str, actual: Tensor, exact: Tensor) -> Finding:
     def error_of(values: Tensor) -> float:
         error = float((values.detach().cpu().double() - exact).norm() / exact.norm())
@@ -64,6 +88,21 @@ def _compare(case: str, actual: Tensor, exact: Tensor) -> Finding:
 
     bound = {torch.float32: 1e-5, torch.float64: 1e-12}.get(actual.dtype)
     return Finding(case, error_of(actual), bound or 2 * error_of(exact.to(actual.dtype)))
+
+
+def _findings_of(
+    form: str, logits: Tensor, device: torch.device, ours: Any, definition: Any
+) -> Iterator[Finding]:
+    exact_logits = logits.double().detach().requires_grad_()
+    exact_loss = definition(exact_logits)
+    (exact_grad,) = torch.autograd.grad(exact_loss * _GRAD_OUTPUT, exact_logits)
+    leaf = logits.detach().to(device).requires_grad_()
+    loss = ours(leaf)
+    (grad,) = torch.autograd.grad(loss * _GRAD_OUTPUT, leaf)
+
+    sizes, dtype = " x ".join(map(str, logits.shape)), str(logits.dtype).removeprefix("torch.")
+    yield _compare(f"{sizes}, {dtype}, {form}: loss", loss, exact_loss.detach())
+    yield _compare(f"{sizes}, {dtype}, {form}: gradient", grad, exact_grad)
 
 
 def findings(
@@ -88,14 +127,21 @@ def findings(
             given = (target.unsqueeze(-1) == torch.arange(classes)).double()
             denominator = (given * exact_weight).sum()
 
-        exact_logits = logits.double().requires_grad_()
-        exact_loss = _definition(exact_logits, given, denominator, exact_weight, **options)
-        (exact_grad,) = torch.autograd.grad(exact_loss * _GRAD_OUTPUT, exact_logits)
-        leaf = logits.detach().to(device).requires_grad_()
-        placed = None if weight is None else weight.to(device)
-        loss = rjm_loss(leaf, target.to(device), placed, backend=backend, **options)
-        (grad,) = torch.autograd.grad(loss * _GRAD_OUTPUT, leaf)
+        placed = {
+            "target": target.to(device),
+            "weight": None if weight is None else weight.to(device),
+        }
+        ours = functools.partial(rjm_loss, **placed, backend=backend, **options)
+        exact = {"given": given, "denominator": denominator, "weight": exact_weight, **options}
+        yield from _findings_of(form, logits, device, ours, functools.partial(_definition, **exact))
 
-        case = f"{' x '.join(map(str, shape))}, {str(dtype).removeprefix('torch.')}, {form}"
-        yield _compare(f"{case}: loss", loss, exact_loss.detach())
-        yield _compare(f"{case}: gradient", grad, exact_grad)
+    if backend == "cuda":  # it has no kernel for the others
+        return
+    for (form, (loss, definition)), shape, dtype in itertools.product(
+        _OTHER_LOSSES.items(), _SHAPES[:3:2], dtypes
+    ):
+        logits = (2 * torch.randn(shape, generator=generator)).to(dtype)
+        other = torch.rand(shape, generator=generator).to(dtype)
+        ours = functools.partial(loss, other.to(device), backend)
+        exact_of = functools.partial(definition, other.double())
+        yield from _findings_of(form, logits, device, ours, exact_of)

@@ -1,5 +1,6 @@
 """What "auto" does on a GPU whose kernels are wrong or fail. The C++ kernel stands in for them."""
 
+import contextlib
 import ctypes
 import warnings
 
@@ -96,6 +97,19 @@ def test_a_backend_that_fails_its_trial_never_sees_the_users_logits(backends, sp
         check_a_step()
     check_a_step()
     assert len(seen) == 1 and first.shapes == [(5, 1003)] and (7, 19) in second.shapes
+
+
+@pytest.mark.parametrize("loss", [rjm_fast.binary_rjm_loss_with_logits, rjm_fast.distillation_loss])
+@pytest.mark.parametrize("wrong", [False, True])
+def test_each_loss_has_a_trial_of_its_own(backends, loss, wrong):
+    first, _ = backends
+    check_a_step()
+    first.shapes.clear()
+    first.after = wrong and (lambda launch: launch.loss.mul_(1.001))
+    logits, other = torch.rand(2, 4, 9)
+    with pytest.warns(match="its loss is off") if wrong else contextlib.nullcontext():
+        assert torch.equal(loss(logits, other), loss(logits, other, backend="cpu"))
+    assert first.shapes == [(5, 1003)] + [(4, 9)] * (not wrong)
 
 
 @pytest.mark.parametrize("inplace", [False, True])

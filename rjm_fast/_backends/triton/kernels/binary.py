@@ -19,9 +19,8 @@ LN_2_REST_32 = tl.constexpr(math.log(2) - struct.unpack("f", struct.pack("f", ma
 
 
 @triton.jit
-def _pointers(operand: Operand, number: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+def _pointers(operand: Operand, number: tl.tensor, rank: tl.constexpr) -> tl.tensor:
     offset = number
-    rank: tl.constexpr = spec.rank
     if rank > 0:
         offset, dimensions = number * 0, operand.dimensions
         for _ in tl.static_range(rank):
@@ -32,17 +31,17 @@ def _pointers(operand: Operand, number: tl.tensor, spec: tl.constexpr) -> tl.ten
 
 
 @triton.jit
-def _load(operand: Operand, number: tl.tensor, inside: tl.tensor, spec: tl.constexpr) -> tl.tensor:
-    return tl.load(_pointers(operand, number, spec), mask=inside, other=0)
+def _load(operand: Operand, number: tl.tensor, inside: tl.tensor, rank: tl.constexpr) -> tl.tensor:
+    return tl.load(_pointers(operand, number, rank), mask=inside, other=0)
 
 
 @triton.jit
 def _store(
-    operand: Operand, number: tl.tensor, inside: tl.tensor, values: tl.tensor, spec: tl.constexpr
+    operand: Operand, number: tl.tensor, inside: tl.tensor, values: tl.tensor, rank: tl.constexpr
 ) -> None:
     if not_null(operand.base):
         narrowed = values.to(operand.base.dtype.element_ty)
-        tl.store(_pointers(operand, number, spec), narrowed, mask=inside)
+        tl.store(_pointers(operand, number, rank), narrowed, mask=inside)
 
 
 @triton.jit
@@ -75,13 +74,13 @@ def _do_tile(
     args: BinaryArguments,
     spec: tl.constexpr,
 ) -> None:
-    logit = as_real(_load(args.logits, number, inside, spec.logits), grad_output)
-    target = _load(args.target, number, inside, spec.target)
+    logit = as_real(_load(args.logits, number, inside, spec.logits.rank), grad_output)
+    target = _load(args.target, number, inside, spec.target.rank)
     positive = as_real(target, logit)
     # Narrowed first, a float64 target near 1 would be 1.
     negative = (1 - target).to(logit.dtype) if target.dtype == tl.float64 else 1 - positive
     if spec.pos_weight.element != "":
-        positive *= as_real(_load(args.pos_weight, number, inside, spec.pos_weight), logit)
+        positive *= as_real(_load(args.pos_weight, number, inside, spec.pos_weight.rank), logit)
 
     root = _root_of_odds(tl.abs(logit))
     likely_root = _inverse_root(tl.fma(root, root, tl.full(root.shape, 1, root.dtype)))
@@ -93,14 +92,14 @@ def _do_tile(
     slope = tl.fma(-likely, root, unlikely) * unlikely_root * (likely_root * likely_root)
 
     if spec.weight.element != "":
-        weight = as_real(_load(args.weight, number, inside, spec.weight), logit)
+        weight = as_real(_load(args.weight, number, inside, spec.weight.rank), logit)
         loss, slope = loss * weight, slope * weight
     if spec.grad_outputs.element != "":
-        slope *= _load(args.grad_outputs, number, inside, spec.grad_outputs)
+        slope *= _load(args.grad_outputs, number, inside, spec.grad_outputs.rank)
     slope *= grad_output * inverse_divisor * 0.5
-    _store(args.grad, number, inside, tl.where(leans_negative, -slope, slope), spec.grad)
+    _store(args.grad, number, inside, tl.where(leans_negative, -slope, slope), spec.grad.rank)
     if spec.losses.element != "":
-        _store(args.losses, number, inside, loss, spec.losses)
+        _store(args.losses, number, inside, loss, spec.losses.rank)
     else:
         add_to_loss(tile, tl.where(inside, loss, 0.0), args.tiling)
 
