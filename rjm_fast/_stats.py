@@ -33,6 +33,7 @@ class RJMFullStats(NamedTuple):
         nll: As in :class:`RJMStats`.
         prediction: As in :class:`RJMStats`.
         entropy: That of the predicted distribution at each position, in nats; 0 where ignored.
+            For one with a gradient, see :func:`log_prob_and_entropy`.
         counted: For each position, whether its target is not ``ignore_index``.
         perplexity: 0-d: ``exp`` of the mean ``nll`` of the counted positions; NaN without any.
         accuracy: 0-d: the fraction of the counted positions whose prediction is the target. For

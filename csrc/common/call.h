@@ -22,7 +22,7 @@
 namespace rjm {
 
 // Raise it when the layout or meaning of Call changes.
-constexpr int kCallVersion = 2;
+constexpr int kCallVersion = 3;
 
 enum class Stage : int64_t { kForward, kBackward, kStep, kSums };
 enum class DType : int64_t { kFloat32, kFloat64, kFloat16, kBFloat16 };
@@ -37,12 +37,12 @@ struct Call {
   const void* probabilities;  // null with index targets
   const void* weight;
   const void* sample_weight;  // null, or one real a row
-  // Each of these five, if not null, holds reals that replace the number of the same name below.
+  // Each of these four, if not null, holds reals that replace the number of the same name below.
   const void* q_at;
   const void* ce_weight_at;
   const void* divisor_at;
   const void* grad_output_at;
-  const void* guess_at;
+  const void* entropy_grad_output;  // null, or one real a row
   void* loss;
   void* state;
   void* nll;
@@ -51,7 +51,6 @@ struct Call {
   void* row_loss;  // before sample_weight
   void* sums;
   void* grad;
-  void* next_guess;
   void* workspace;
 
   Stage stage;
@@ -61,17 +60,27 @@ struct Call {
   int64_t class_start, class_total;
   int64_t ignore_index;
   int64_t reduce, divide_by_counted_weight;
-  int64_t grad_output_per_row, has_guess;
+  int64_t grad_output_per_row, has_guess, differentiable_entropy;
 
   double q, ce_weight, divisor, grad_output, guess;
   double label_smoothing, logit_scale, softcap, z_loss;
 };
 
-constexpr int kCallAddresses = 20;
-static_assert(sizeof(Call) == 8 * (kCallAddresses + 22 + 9), "Call must have no padding");
+constexpr int kCallAddresses = 19;
+static_assert(sizeof(Call) == 8 * (kCallAddresses + 23 + 9), "Call must have no padding");
 
 // The planes of Call::state, each with one value a row. 1 / divisor follows the last.
-enum StatePlane { kShift, kCoefficient, kPivotGradient, kPowerScale };
+enum StatePlane {
+  kShift,
+  kCoefficient,
+  kPivotGradient,
+  // With soft targets:
+  kPowerScale,
+  kTopShare,
+  // Or with a differentiable entropy:
+  kEntropyScale = kPowerScale,
+  kMeanBelow,
+};
 
 // The planes of Call::sums.
 enum SumsPlane {
@@ -79,9 +88,11 @@ enum SumsPlane {
   kPivotLevel,
   kPivotWeight,
   kOthers,
+  kTail,
   kMass,
+  kTopMass,
   kPower,
-  kDeficit,
+  kComplement,
   kDistance,
   kPlainMass,
   kPlainDistance,
@@ -93,8 +104,12 @@ RJM_INLINE bool is_soft(const Call& call) {
   return call.label_smoothing > 0 || call.probabilities != nullptr;
 }
 
+RJM_INLINE int state_planes(const Call& call) {
+  return is_soft(call) || call.differentiable_entropy ? 5 : 3;
+}
+
 RJM_INLINE int64_t inverse_divisor_index(const Call& call) {
-  return (is_soft(call) ? 4 : 3) * row_count(call);
+  return state_planes(call) * row_count(call);
 }
 
 template <class Real>
@@ -107,7 +122,7 @@ RJM_INLINE Real number_or_tensor(double number, const void* tensor) {
 template <class Real>
 RJM_INLINE bool guess_was_right(const Call& call) {
   if (!call.has_guess) return false;
-  const Real guess = number_or_tensor<Real>(call.guess, call.guess_at);
+  const Real guess = static_cast<Real>(call.guess);
   return guess != 0 && guess == number_or_tensor<Real>(call.grad_output, call.grad_output_at);
 }
 

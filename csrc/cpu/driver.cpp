@@ -175,10 +175,6 @@ std::optional<int64_t> run_as(const Call& call, const Kernel& kernel, ParallelFo
     if (!already_written) {
       run_rows<Real>(call, kernel, parallel_for, state[inverse_divisor_index(call)]);
     }
-    if (call.next_guess != nullptr) {
-      *static_cast<Real*>(call.next_guess) =
-          number_or_tensor<Real>(call.grad_output, call.grad_output_at);
-    }
     return std::nullopt;
   }
   if (!call.divide_by_counted_weight) {

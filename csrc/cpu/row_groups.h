@@ -91,7 +91,7 @@ class RowGroups {
     fetch(static_cast<const Real*>(call_.nll));
     fetch(static_cast<const Real*>(call_.entropy));
     fetch(static_cast<const Real*>(call_.sample_weight));
-    for (int plane = 0; call_.state != nullptr && plane < (Soft ? 4 : 3); ++plane) {
+    for (int plane = 0; call_.state != nullptr && plane < (Soft ? 5 : 3); ++plane) {
       fetch(static_cast<const Real*>(call_.state) + plane * rows_);
     }
   }
@@ -115,7 +115,7 @@ class RowGroups {
   // Writes all that the stage wants of these rows, the prediction and the gradient aside.
   RJM_NOINLINE void finish(const Group& group, const RowSums<V>& sums, const V& moment,
                            RowState<V>& state) {
-    if (call_.entropy != nullptr) write_entropy(group, sums, moment);
+    if (call_.entropy != nullptr) write_entropy(group, sums, moment, state.entropy);
     if (call_.stage == Stage::kSums) return write_sums(group, sums);
 
     if (!Soft && constants_.plain) {
@@ -131,18 +131,31 @@ class RowGroups {
     state.shift = read(call_.state, kShift, group);
     state.coefficient = read(call_.state, kCoefficient, group);
     state.pivot_gradient = read(call_.state, kPivotGradient, group);
-    if constexpr (Soft) state.power_scale = read(call_.state, kPowerScale, group);
+    if constexpr (Soft) {
+      state.power_scale = read(call_.state, kPowerScale, group);
+      state.top_share = read(call_.state, kTopShare, group);
+    } else if (call_.entropy_grad_output != nullptr) {
+      state.entropy = {read(call_.state, kEntropyScale, group),
+                       read(call_.state, kMeanBelow, group)};
+    }
   }
 
   RJM_INLINE RowGradient<V> scaled(const Group& group, const RowState<V>& state) const {
     V factor = Math<V>::splat(inverse_divisor_);
     if (call_.sample_weight != nullptr) factor *= sample_weights(group);
-    const RowGradient<V> row = scale_state(state, factor, constants_);
+    const void* const of_entropy = Soft ? nullptr : call_.entropy_grad_output;
+    const RowGradient<V> row =
+        scale_state(state, factor, of_entropy ? read(of_entropy, 0, group) : V{}, constants_);
     // Apart from the factor, which could over- or underflow with it where the gradient does not.
     const V grad_output = call_.grad_output_per_row ? read(call_.grad_output_at, 0, group)
                                                     : Math<V>::splat(grad_output_);
-    return {row.shift, row.coefficient * grad_output, row.pivot_gradient * grad_output,
-            row.power_scale * grad_output, row.ce_weight * grad_output};
+    return {row.shift,
+            row.coefficient * grad_output,
+            row.pivot_gradient * grad_output,
+            row.power_scale * grad_output,
+            row.ce_weight * grad_output,
+            row.top_share,
+            row.entropy};
   }
 
   // The rows whose gradient is zero whatever they hold.
@@ -174,18 +187,29 @@ class RowGroups {
     state.shift = counted(group, row.state.shift);
     state.coefficient = counted(group, row.state.coefficient);
     state.pivot_gradient = counted(group, row.state.pivot_gradient);
-    if constexpr (Soft) state.power_scale = counted(group, row.state.power_scale);
+    if constexpr (Soft) {
+      state.power_scale = counted(group, row.state.power_scale);
+      state.top_share = counted(group, row.state.top_share);
+    }
     if (call_.state == nullptr) return;
     write(call_.state, kShift, group, state.shift);
     write(call_.state, kCoefficient, group, state.coefficient);
     write(call_.state, kPivotGradient, group, state.pivot_gradient);
-    if constexpr (Soft) write(call_.state, kPowerScale, group, state.power_scale);
+    if constexpr (Soft) {
+      write(call_.state, kPowerScale, group, state.power_scale);
+      write(call_.state, kTopShare, group, state.top_share);
+    }
   }
 
-  RJM_NOINLINE void write_entropy(const Group& group, const RowSums<V>& sums,
-                                  const V& moment) const {
-    const V value = call_.stage == Stage::kSums ? moment : entropy_of(sums, moment, constants_);
-    write(call_.entropy, 0, group, counted(group, value));
+  RJM_NOINLINE void write_entropy(const Group& group, const RowSums<V>& sums, const V& moment,
+                                  EntropyState<V>& state) const {
+    if (call_.stage == Stage::kSums) return write(call_.entropy, 0, group, counted(group, moment));
+    const RowEntropy<V> entropy = entropy_of(sums, moment, constants_);
+    write(call_.entropy, 0, group, counted(group, entropy.value));
+    state = {counted(group, entropy.state.scale), counted(group, entropy.state.mean_below)};
+    if (!call_.differentiable_entropy || call_.state == nullptr) return;
+    write(call_.state, kEntropyScale, group, state.scale);
+    write(call_.state, kMeanBelow, group, state.mean_below);
   }
 
   RJM_INLINE V sample_weights(const Group& group) const {
@@ -208,8 +232,8 @@ class RowGroups {
     Totals<V> t{};
     for_each_total<Soft>(t, sums.totals, [](V& to, const V& from) { to = from; });
     const V planes[] = {sums.top,     sums.pivot_level, sums.pivot_weight, t.others,
-                        t.mass,       t.power,          t.deficit,         t.distance,
-                        t.plain_mass, t.plain_distance};
+                        t.tail,       t.mass,           t.top_mass,        t.power,
+                        t.complement, t.distance,       t.plain_mass,      t.plain_distance};
 #pragma GCC unroll 1
     for (int plane = kTop; plane <= kPlainDistance; ++plane) {
       write(call_.sums, plane, group, planes[plane]);

@@ -80,7 +80,7 @@ class RowTiles {
         logits_(static_cast<Real*>(task.scratch) - kIgnored * shape_.pitch),
         given_(Soft && call_.probabilities != nullptr ? logits_ + shape_.reals() : nullptr),
         resident_(call_.classes == shape_.classes),
-        lifts_pivots_(kPlain && resident_),
+        lifts_pivots_(kPlain && resident_ && call_.entropy_grad_output == nullptr),
         stream_(kCanStream && task.streams && call_.grad_strides.inner == 1) {
     // Lanes past the last row are computed and dropped, so they need some value.
     std::memset(task.scratch, 0, scratch_bytes(call_));
@@ -249,15 +249,17 @@ class RowTiles {
           add_plain_class(totals, below, given);
         }
         const V rest = choose(is_pivot, -minus_infinity<V>(), below);
-        const V share = choose(is_pivot, V{}, share_of(given, weight_of(first + c), s));
-        const V power = add_soft_class(totals, rest, share, s);
-        if (with_moment_) {
-          moment = add_to_moment(moment, s.square_root ? power * power : exp_of(rest, s), rest);
-        }
+        V share = choose(is_pivot, V{}, share_of(given, weight_of(first + c), s));
+        if (given_ == nullptr) share = set_top_aside(totals, rest, share);
+        const V exp = add_soft_class(totals, rest, share, s);
+        if (given_ == nullptr) add_to_tail(totals, exp, rest);
+        if (with_moment_) moment = add_to_moment(moment, exp, rest);
       } else {
         const V exp = choose(is_pivot, V{}, exp_of(below, s));
         totals.others += exp;
-        if (with_moment_) moment = add_to_moment(moment, exp, below);
+        if (!with_moment_) continue;
+        moment = add_to_moment(moment, exp, below);
+        add_to_tail(totals, exp, below);
       }
     }
     for_each_total<Soft>(sums_[g].totals, totals, [](V& to, V& from) RJM_LAMBDA { to = from; });
@@ -272,17 +274,21 @@ class RowTiles {
     const int64_t pitch = shape_.pitch;
     const V shift = shift_of(sums_[g].top);
     const bool with_moment = with_moment_;
-    V others{}, moment{};
+    Totals<V> totals{};
+    V moment{};
     Real* at = logits_ + begin * pitch + g * kBand;
     for (int c = begin; c < end; ++c, at += pitch) {
       next_logits.template fetch<sizeof(V)>(g * kBand, c);
       grad.template fetch<sizeof(V)>(g * kBand, c);
       const V below = shift - band_at(at), exp = Math<V>::exp2(below * -unit_log2);
-      if (with_moment) moment = add_to_moment(moment, exp, below);
-      others += exp;
+      if (with_moment) {
+        moment = add_to_moment(moment, exp, below);
+        add_to_tail(totals, exp, below);
+      }
+      totals.others += exp;
       store_band(at, exp);
     }
-    sums_[g].totals.others = others;
+    for_each_total<false>(sums_[g].totals, totals, [](V& to, V& from) RJM_LAMBDA { to = from; });
     if (with_moment) moment_[g].add(moment);
   }
 
@@ -318,8 +324,9 @@ class RowTiles {
       const Level<V> level = level_of<Capped>(band_at(at), s);
       const V given = Soft && given_ != nullptr ? band_at(given_ + (at - logits_)) : V{};
       const V share = Soft ? share_of(given, weight_of(first + c), s) : V{};
-      const V others = class_gradient<Soft>(row.shift - level.value, share, row, s);
-      const V values = choose(pivot == Groups::all(first + c), row.pivot_gradient, others);
+      const V below = row.shift - level.value, others = class_gradient<Soft>(below, share, row, s);
+      V values = choose(pivot == Groups::all(first + c), row.pivot_gradient, others);
+      if (!Soft && call_.entropy_grad_output) values = add_entropy_gradient(values, below, row, s);
       store_band(at, finished(Capped ? values * level.slope : values));
     }
   }

@@ -17,6 +17,10 @@ constexpr int64_t kFewestShortClasses = 11, kMostShortClasses = 191;
 
 inline bool suits_short_rows(const Call& call) {
   const auto dense = [&](const Strides& s) { return s.classes == 1 && s.inner == call.classes; };
+  // Forward goes with the single step, so that both give the same bits.
+  if (call.stage == Stage::kBackward ? call.entropy_grad_output != nullptr
+                                     : call.differentiable_entropy)
+    return false;
   return call.classes >= kFewestShortClasses && call.classes <= kMostShortClasses &&
          call.outer == 1 && dense(call.logit_strides) &&
          (call.grad == nullptr || dense(call.grad_strides));
@@ -145,6 +149,7 @@ class ShortRows {
     call_.entropy != nullptr ? exponentiate<true>() : exponentiate<false>();
     groups_.look_ahead(group_.first + 8 * kRows);
     sums.totals.others = others_.fold(kAdd);
+    sums.totals.tail = call_.entropy != nullptr ? tails_.fold(kAdd) : Rows{};
     const Rows levels = load_band<2>(at_pivots);
     sums.pivot_level = choose(group_.pivot < Groups::all(0), minus_infinity<Rows>(), levels);
     sums.pivot_weight = groups_.pivot_weights(group_, splat<Rows>(1));
@@ -173,13 +178,13 @@ class ShortRows {
     const int64_t lead = kRows * classes_ * int64_t{sizeof(T)} + kPrefetchBytes;
     const int64_t last = last_, classes = classes_;
     float* exps = exps_;
-    V shift, others, moment;
+    V shift, others, tail, moment;
     Mask pivot;
     for_each_vector(
         [&](int row) RJM_LAMBDA {
           shift = of_rows(shift_, row);
           pivot = of_rows(group_.pivot, row);
-          others = moment = splat<V>(-0.0);  // which the compiler need not add
+          others = tail = moment = splat<V>(-0.0);  // which the compiler need not add
         },
         [&](int64_t c, V levels) RJM_LAMBDA {
           prefetch<4 * kWidth>(fetched + 4 * (last - c), lead);
@@ -187,11 +192,13 @@ class ShortRows {
           store_band(exps + 4 * c, exp);
           const Mask is_pivot = pivot == classes_from(c);
           others = choose(is_pivot, others, others + exp);
-          if (WithMoment)
-            moment = choose(is_pivot, moment, fused(exp, at_most_finite(below), moment));
+          if (!WithMoment) return;
+          tail = choose(is_pivot | (below == V{}), tail, tail + exp);
+          moment = choose(is_pivot, moment, fused(exp, at_most_finite(below), moment));
         },
         [&](int row) RJM_LAMBDA {
           others_.fours[row / 4] = fold_within_quads(others, kAdd);
+          if (WithMoment) tails_.fours[row / 4] = fold_within_quads(tail, kAdd);
           if (WithMoment) moments_.fours[row / 4] = fold_within_quads(moment, kAdd);
           exps += 4 * (last + kWidth);
           fetched += 4 * classes;
@@ -285,7 +292,7 @@ class ShortRows {
   Group group_;
   const T* logits_ = nullptr;
   Rows top_, shift_;
-  HalfFolded peaks_{}, others_{}, moments_{};
+  HalfFolded peaks_{}, others_{}, tails_{}, moments_{};
   T* staged_for_ = nullptr;
   int64_t staged_count_ = 0;
 };

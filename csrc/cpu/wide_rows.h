@@ -50,7 +50,8 @@ class WideRows {
   // cache: exp(gap), or for soft targets its square root.
   static size_t scratch_bytes(const Call& call) {
     const bool keep = !Capped && (!Soft || make_constants<Part>(call).square_root) &&
-                      call.stage == Stage::kStep && call.classes <= 1 << 19;
+                      call.stage == Stage::kStep && call.entropy_grad_output == nullptr &&
+                      call.classes <= 1 << 19;
     return keep ? static_cast<size_t>(rows_together(call) * pitch(call.classes)) * sizeof(Real) : 0;
   }
 
@@ -280,12 +281,16 @@ class WideRows {
     V exp, kept;
     if constexpr (Soft) {
       const ExpPair<V> power = Math<V>::exp2_pair(below * -s.q_unit_log2);
-      const V share = only(row.share_at(c, s));
+      V share = only(row.share_at(c, s));
+      if (!row.has_given()) {
+        t.top_mass += add_parts(choose(below == V{}, share, V{}));
+        share = choose(below == V{}, V{}, share);
+      }
       kept = power.exp;
       exp = only(s.square_root ? kept * kept : exp_of(below, s));
       t.mass += add_parts(share);
       add_products(t.power, share, power.exp);
-      add_products(t.deficit, -share, power.expm1);
+      add_products(t.complement, -share, power.expm1);
       if (s.needs_distance) add_products(t.distance, share, choose(share == V{}, V{}, below));
       if (row.has_given()) row.prefetch_given(c);
       if (row.has_given() && with_nll_) {
@@ -297,6 +302,7 @@ class WideRows {
       exp = only(kept = exp_of(below, s));
     }
     t.others += add_parts(exp);
+    if (Soft ? !row.has_given() : with_moment_) t.tail += add_parts(choose(below == V{}, V{}, exp));
     if (with_moment_) add_products(sums.moment, exp, at_most_finite(below));
     if (!Capped && row.exps != nullptr) store_band(row.exps + c, kept);
   }
@@ -304,10 +310,10 @@ class WideRows {
   // Writes the ends of each row's gradient, and leaves the middle pending.
   RJM_INLINE void queue(const typename Groups::Group& group, const RowState<Rows>& state) {
     const RowGradient<Rows> rows = groups_.scaled(group, state);
-    const auto silent = groups_.silent(group);
+    const auto zeroed = groups_.silent(group);
     for (int lane = 0; lane < group.count; ++lane) {
       T* const grad = grad_of(group.first + lane);
-      if (silent[lane] != 0) {
+      if (zeroed[lane] != 0) {
         std::memset(grad, 0, static_cast<size_t>(classes_) * sizeof(T));
         continue;
       }
@@ -320,8 +326,13 @@ class WideRows {
                  grad,
                  head,
                  tail,
-                 {rows.shift[lane], rows.coefficient[lane], rows.pivot_gradient[lane],
-                  rows.power_scale[lane], rows.ce_weight[lane]}};
+                 {rows.shift[lane],
+                  rows.coefficient[lane],
+                  rows.pivot_gradient[lane],
+                  rows.power_scale[lane],
+                  rows.ce_weight[lane],
+                  rows.top_share[lane],
+                  {rows.entropy.scale[lane], rows.entropy.mean_below[lane]}}};
       if (head > 0) write_edge(pending, 0, head);
       if (call_.stage == Stage::kBackward) flush(pending);
       if (tail < classes_) write_edge(pending, tail, classes_);
@@ -351,13 +362,20 @@ class WideRows {
     if (__builtin_expect(row.has_pivot_at(c), false)) {
       values = choose(row.pivot_at(c), factors.pivot_gradient, values);
     }
+    if (!Soft && !kept && with_entropy_gradient_)
+      values = add_entropy_gradient(values, below, factors, s);
     return Capped ? values * slope : values;
   }
 
   static RJM_INLINE RowGradient<V> in_every_lane(const RowGradient<Real>& row) {
     using M = Math<V>;
-    return {M::splat(row.shift), M::splat(row.coefficient), M::splat(row.pivot_gradient),
-            M::splat(row.power_scale), M::splat(row.ce_weight)};
+    return {M::splat(row.shift),
+            M::splat(row.coefficient),
+            M::splat(row.pivot_gradient),
+            M::splat(row.power_scale),
+            M::splat(row.ce_weight),
+            M::splat(row.top_share),
+            {M::splat(row.entropy.scale), M::splat(row.entropy.mean_below)}};
   }
 
   // Each class is written once, so `grad` may be the logits: lanes that were read after being
@@ -400,6 +418,7 @@ class WideRows {
   const bool stream_;
   const int64_t next_task_bytes_;
   const bool with_moment_ = call_.entropy != nullptr;
+  const bool with_entropy_gradient_ = call_.entropy_grad_output != nullptr;
   const bool with_nll_ = call_.nll != nullptr || call_.stage == Stage::kSums;
   int64_t next_row_ = -1;  // the row that next_peak_ belongs to
   Peak<Real> next_peak_;

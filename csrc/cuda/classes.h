@@ -34,6 +34,10 @@ class RowClasses {
     return call_.prediction != nullptr || call_.entropy != nullptr;
   }
 
+  RJM_DEVICE bool has_entropy_gradient() const {
+    return !kSoft && call_.entropy_grad_output != nullptr;
+  }
+
   RJM_DEVICE Real level(Real logit) const {
     return is_capped() ? level_of<true>(logit, s_).value : logit;
   }
@@ -53,7 +57,7 @@ class RowClasses {
       if constexpr (WithStats) {
         sums.moment = raise_moment(sums.moment, sums.totals.others, higher - top, s_);
       }
-      raise_shift<kSoft>(sums.totals, higher - top, s_);
+      raise_shift<kSoft, kSoft || WithStats>(sums.totals, higher - top, s_);
     }
     top = higher;
     partial.peak = peak;
@@ -79,25 +83,32 @@ class RowClasses {
     } else {
       add_levels<WithStats>(few, partial, shift_of(top), levels, first, step);
     }
-    for_each_total<kSoft>(partial.sums.totals, few.totals, [](Real& sum, Real x) { sum += x; });
+    if constexpr (kSoft || WithStats) {
+      for_each_total<kSoft>(partial.sums.totals, few.totals, [](Real& sum, Real x) { sum += x; });
+    } else {
+      partial.sums.totals.others += few.totals.others;
+    }
     if constexpr (WithStats) partial.sums.moment += few.moment;
   }
 
-  template <int N>
+  // Without `MayHaveEntropy` there is not even a test for the entropy's gradient.
+  template <bool MayHaveEntropy = true, int N>
   RJM_DEVICE Fragment<Real, N> gradient(const RowGradient<Real>& factors,
                                         const Fragment<Real, N>& logits, int first,
                                         int step) const {
     Fragment<Real, N> shares{};
     if constexpr (kSoft) shares = shares_of(given_of<N>(first, step), first, step);
+    const bool with_entropy = MayHaveEntropy && has_entropy_gradient();
     Fragment<Real, N> values;
     if (is_capped()) {
       RJM_UNROLL
       for (int k = 0; k < N; ++k) {
         const Level<Real> level = level_of<true>(logits.at[k], s_);
-        const Real plain =
-            class_gradient<kSoft>(factors.shift - level.value, shares.at[k], factors, s_);
-        values.at[k] =
-            (first + k * step == row_.pivot ? factors.pivot_gradient : plain) * level.slope;
+        const Real below = factors.shift - level.value;
+        Real value = class_gradient<kSoft>(below, shares.at[k], factors, s_);
+        if (first + k * step == row_.pivot) value = factors.pivot_gradient;
+        if (with_entropy) value = add_entropy_gradient(value, below, factors, s_);
+        values.at[k] = value * level.slope;
       }
     } else {
       RJM_UNROLL
@@ -106,6 +117,13 @@ class RowClasses {
             class_gradient<kSoft>(factors.shift - logits.at[k], shares.at[k], factors, s_);
       }
       at_class<N>(row_.pivot, first, step, [&](int k) { values.at[k] = factors.pivot_gradient; });
+      if (with_entropy) {
+        RJM_UNROLL
+        for (int k = 0; k < N; ++k) {
+          values.at[k] =
+              add_entropy_gradient(values.at[k], factors.shift - logits.at[k], factors, s_);
+        }
+      }
     }
     return values;
   }
@@ -138,15 +156,16 @@ class RowClasses {
     });
     RJM_UNROLL
     for (int k = 0; k < N; ++k) {
-      const Real exp = add_class(few.totals, shift - levels.at[k], shares.at[k]);
-      if constexpr (WithStats) few.moment = add_to_moment(few.moment, exp, shift - levels.at[k]);
+      const Real below = shift - levels.at[k], exp = add_class(few.totals, below, shares.at[k]);
+      if constexpr (kSoft || WithStats) add_to_tail(few.totals, exp, below);
+      if constexpr (WithStats) few.moment = add_to_moment(few.moment, exp, below);
     }
   }
 
   template <bool WithStats, int N>
   RJM_DEVICE void add_evenly_smoothed(Sums<Real, kSoft>& few, RowPartial& partial, Real shift,
                                       Fragment<Real, N> levels, int first, int step) const {
-    Real count = N, power = 0, distance = 0;
+    Real count = N, at_top = 0, power = 0, distance = 0;
     RJM_UNROLL
     for (const Real level : levels.at)
       distance = Math<Real>::fma(s_.spread, shift - level, distance);
@@ -162,20 +181,28 @@ class RowClasses {
     RJM_UNROLL
     for (const Real level : levels.at) {
       const Real below = shift - level, exp = exp_of(below, s_);
-      few.totals.others += exp;
-      power += Math<Real>::exp2(below * -s_.q_unit_log2);
+      const Real class_power = Math<Real>::exp2(below * -s_.q_unit_log2);
+      if (below == 0) {
+        at_top += 1;
+      } else {
+        few.totals.tail += exp;
+        power += class_power;
+      }
       if constexpr (WithStats) few.moment = add_to_moment(few.moment, exp, below);
     }
+    count -= at_top;
+    few.totals.others = few.totals.tail + at_top;
     few.totals.mass = s_.spread * count;
+    few.totals.top_mass = s_.spread * at_top;
     few.totals.power = s_.spread * power;
-    few.totals.deficit = s_.spread * (count - power);
+    few.totals.complement = s_.spread * (count - power);
     few.totals.distance = distance;
   }
 
   // Returns exp(gap).
   RJM_DEVICE Real add_class(Totals<Real>& totals, Real below, Real share) const {
     if constexpr (kSoft) {
-      return exp_given_power(add_soft_class(totals, below, share, s_), below, s_);
+      return add_soft_class(totals, below, set_top_aside(totals, below, share), s_);
     } else {
       const Real exp = exp_of(below, s_);
       totals.others += exp;
@@ -185,7 +212,7 @@ class RowClasses {
 
   template <int N, class Visit>
   static RJM_DEVICE void at_class(int wanted, int first, int step, Visit visit) {
-    if (wanted < first || wanted - first >= N * step) return;
+    if (static_cast<unsigned>(wanted - first) >= static_cast<unsigned>(N * step)) return;
     RJM_UNROLL
     for (int k = 0; k < N; ++k) {
       if (first + k * step == wanted) visit(k);

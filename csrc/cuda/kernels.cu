@@ -36,11 +36,8 @@ Args make_args(const Call& call, const LaunchConfig& config) {
   // The host cannot read these two; current_constants does.
   Call numbers = call;
   numbers.q_at = numbers.ce_weight_at = nullptr;
-  Args args{call, config, SplitKPhase::kUnsplit, make_constants<Real>(numbers),
-            static_cast<Real>(call.grad_output)};
-  // Blocks that start late would find the guess already replaced, and take it for right.
-  if (call.guess_at != nullptr && call.guess_at == call.next_guess) args.call.has_guess = false;
-  return args;
+  return {call, config, SplitKPhase::kUnsplit, make_constants<Real>(numbers),
+          static_cast<Real>(call.grad_output)};
 }
 
 }  // namespace

@@ -12,8 +12,8 @@ namespace rjm {
 constexpr int kWarp = 32;
 constexpr int kPackBytes = 16;
 constexpr int kTileBatch = 4;              // classes that a thread of a tile takes at a time
-constexpr int kScratchBytesPerWarp = 112;  // shared memory for reductions, ahead of the logits
-constexpr int kPartialReals = 12;          // what a split of a row leaves in the workspace
+constexpr int kScratchBytesPerWarp = 128;  // shared memory for reductions, ahead of the logits
+constexpr int kPartialReals = 14;          // what a split of a row leaves in the workspace
 
 RJM_INLINE int scratch_bytes(unsigned threads) { return threads / kWarp * kScratchBytesPerWarp; }
 

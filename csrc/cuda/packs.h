@@ -93,8 +93,14 @@ RJM_DEVICE Pack to_pack(const Fragment<RealOf<T>, kPerPack<T>>& values) {
 }
 
 // The pack that starts `skew` elements into `low` and ends in `high`.
+struct Straddling {
+  Pack low, high;
+  int skew;
+};
+
 template <class T>
-RJM_DEVICE Pack straddle(Pack low, Pack high, int skew) {
+RJM_DEVICE Fragment<RealOf<T>, kPerPack<T>> unpack(const Straddling& packs) {
+  const auto [low, high, skew] = packs;
   const int bytes = skew * static_cast<int>(sizeof(T));
   uint32_t w[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
   RJM_UNROLL
@@ -105,7 +111,7 @@ RJM_DEVICE Pack straddle(Pack low, Pack high, int skew) {
     RJM_UNROLL
     for (int k = 0; k < 4; ++k) w[k] = __funnelshift_r(w[k], w[k + 1], (bytes & 2) * 8);
   }
-  return {w[0], w[1], w[2], w[3]};
+  return unpack<T>(Pack{w[0], w[1], w[2], w[3]});
 }
 
 // How many elements into a pack `address` is.

@@ -28,6 +28,9 @@ RJM_DEVICE void store(T* to, const T& value) {
   *to = value;
 }
 
+// For a result that this kernel does not read again, and that must not push its inputs out of L2.
+RJM_DEVICE void store_streaming(uint4* to, uint4 value) { __stcs(to, value); }
+
 // Adds 1 and returns the count before. Whoever counts later sees what this thread has stored.
 RJM_DEVICE unsigned count_off(unsigned* counter) {
   unsigned before;

@@ -45,7 +45,7 @@ class RowWork {
       if (args_.phase == SplitKPhase::kCombine) {
         combine_splits(classes, partial, top);
       } else {
-        mapping.sum(partial, top, needs_sums(classes));
+        mapping.sum(partial, top, needs_sums());
       }
       Peak<Real> peak = partial.peak;
       team_.template all_reduce<PeakSlot>(peak);
@@ -60,8 +60,13 @@ class RowWork {
       if (row_.exists() && classes.has_probabilities()) row_.pivot = peak.index;
       state = finish(classes, partial, top, leads && row_.begin == 0, loss);
     } else if (row_.is_counted()) {
-      state = {saved(kShift), saved(kCoefficient), saved(kPivotGradient),
-               kSoft ? saved(kPowerScale) : 0};
+      state = {saved(kShift),
+               saved(kCoefficient),
+               saved(kPivotGradient),
+               kSoft ? saved(kPowerScale) : 0,
+               kSoft ? saved(kTopShare) : 0,
+               {}};
+      if (classes.has_entropy_gradient()) state.entropy = {saved(kEntropyScale), saved(kMeanBelow)};
       // For a target that has changed since the forward pass.
       if (row_.pivot == kOutOfRange) state.coefficient = not_a_number<Real>();
     }
@@ -72,7 +77,11 @@ class RowWork {
           args_.grad_output,
           call_.grad_output_per_row && row_.exists() ? grad_outputs + row_.number : grad_outputs);
       const Real weight = sample_weight(), inverse_divisor = load(warps_inverse_divisor<Real>());
-      mapping.write_gradient(scale_state(state, grad_output * inverse_divisor * weight,
+      const Real of_entropy =
+          classes.has_entropy_gradient() && row_.exists()
+              ? load(static_cast<const Real*>(call_.entropy_grad_output) + row_.number)
+              : 0;
+      mapping.write_gradient(scale_state(state, grad_output * inverse_divisor * weight, of_entropy,
                                          kSoft ? current_constants(args_) : args_.constants),
                              weight == 0 || inverse_divisor == 0);
     }
@@ -87,9 +96,10 @@ class RowWork {
     return row_.is_counted() ? weight : 0;
   }
 
-  RJM_DEVICE bool needs_sums(const Classes& classes) const {
-    if (classes.needs_stats()) return row_.exists();
-    return call_.row_loss != nullptr ? row_.is_counted() : sample_weight() != 0;
+  RJM_DEVICE bool needs_sums() const {
+    if (call_.prediction != nullptr) return row_.exists();
+    return call_.row_loss != nullptr || call_.entropy != nullptr ? row_.is_counted()
+                                                                 : sample_weight() != 0;
   }
 
   RJM_DEVICE RowPartial* row_partials() const {
@@ -144,21 +154,30 @@ class RowWork {
         finish_row<kSoft>(sums, classes.has_probabilities(), current_constants(args_));
     const bool is_valid = row_.is_counted() && row_.pivot != kOutOfRange;
     const Real fill = row_.is_counted() ? not_a_number<Real>() : 0;
-    if (!is_valid) done = {fill, fill, {fill, fill, fill, fill}};
+    RowEntropy<Real> entropy{fill, {fill, fill}};
+    if (!is_valid) {
+      done = {fill, fill, {fill, fill, fill, fill, fill, {}}};
+    } else if (call_.entropy != nullptr) {
+      entropy = entropy_of(sums, partial.sums.moment, args_.constants);
+    }
+    done.state.entropy = entropy.state;
     if (writes) {
       const Real weighted = is_valid ? product(sample_weight(), done.loss) : fill;
       loss += weighted;
       if (!call_.reduce) store(entry(call_.loss, 0), weighted);
       if (call_.row_loss != nullptr) store(entry(call_.row_loss, 0), done.loss);
-      if (call_.entropy != nullptr) {
-        store(entry(call_.entropy, 0),
-              is_valid ? entropy_of(sums, partial.sums.moment, args_.constants) : fill);
-      }
+      if (call_.entropy != nullptr) store(entry(call_.entropy, 0), entropy.value);
       if (call_.nll != nullptr) store(entry(call_.nll, 0), done.nll);
       store(entry(call_.state, kShift), done.state.shift);
       store(entry(call_.state, kCoefficient), done.state.coefficient);
       store(entry(call_.state, kPivotGradient), done.state.pivot_gradient);
-      if constexpr (kSoft) store(entry(call_.state, kPowerScale), done.state.power_scale);
+      if constexpr (kSoft) {
+        store(entry(call_.state, kPowerScale), done.state.power_scale);
+        store(entry(call_.state, kTopShare), done.state.top_share);
+      } else if (call_.differentiable_entropy) {
+        store(entry(call_.state, kEntropyScale), entropy.state.scale);
+        store(entry(call_.state, kMeanBelow), entropy.state.mean_below);
+      }
     }
     return done.state;
   }
@@ -198,10 +217,6 @@ __global__ void __launch_bounds__(Mapping::kResidentThreads, 1)
   using Real = typename Mapping::Real;
   const Call& call = args.call;
   const LaunchConfig& config = args.config;
-  if (call.next_guess != nullptr && blockIdx.x == 0 && threadIdx.x == 0) {
-    store(static_cast<Real*>(call.next_guess),
-          number_or_load(args.grad_output, call.grad_output_at));
-  }
   if (guess_was_right<Real>(call)) return;
   // Split-K has no launch to spare for the count.
   if (args.phase == SplitKPhase::kPartials) prepare_sums(args);

@@ -39,10 +39,24 @@ struct Math<float> {
 };
 
 #ifdef __CUDA_ARCH__
+// Here the exponential is one instruction and its expm1 is not, so a series serves near zero.
 template <>
-RJM_INLINE float inverse_from_1_to_2(float x) {
-  const float rough = approximate_inverse(x);
-  return ::fmaf(::fmaf(-x, rough, 1.0f), rough, rough);  // a step of Newton's method
+RJM_INLINE Level<float> capped_level(float logit, const LossConstants<float>& s) {
+  const float x = logit * -s.cap_decay_log2, square = x * x;
+  // A minimax fit of tanh(x ln(2) / 2) / x up to kSeriesEnd. It takes -inf to -inf.
+  constexpr float kSeriesEnd = 1.6f;
+  float series = 1.18123371e-06f;
+  series = ::fmaf(series, square, -3.16151967e-05f);
+  series = ::fmaf(series, square, 0.000666027123f);
+  series = ::fmaf(series, square, -0.0138758618f);
+  series = ::fmaf(series, square, 0.346573591f);
+
+  const float decay = flushing_exp2(-::fabsf(x)), mean = ::fmaf(decay, 0.5f, 0.5f);
+  const float rough = approximate_inverse(mean);
+  const float inverse = ::fmaf(::fmaf(-mean, rough, 1.0f), rough, rough);  // Newton's method
+  const float to_one = decay * inverse;
+  const bool by_series = (::fabsf(x) < kSeriesEnd) | (logit == minus_infinity<float>());
+  return {by_series ? series * x : ::copysignf(1.0f - to_one, x), to_one * inverse};
 }
 #endif
 

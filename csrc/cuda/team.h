@@ -27,8 +27,8 @@ struct Slot {
 
 using BatchSlot = Slot<0, 8>;
 using PeakSlot = Slot<8, 16>;
-using SumsSlot = Slot<24, 80>;
-using DivisorSlot = Slot<104, 8>;  // no reduction's: it spares the loops over classes a register
+using SumsSlot = Slot<24, 96>;
+using DivisorSlot = Slot<120, 8>;  // no reduction's: it spares the loops over classes a register
 
 template <class T>
 RJM_DEVICE T from_lane(T value, int distance) {

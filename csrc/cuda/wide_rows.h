@@ -121,6 +121,31 @@ class WideRows {
     for_singles(cut, [&](int c) { store(grad + c * call_.grad_strides.classes, narrow<T>(0)); });
   }
 
+  // Writes the packs [begin, end) of the gradient, whose logits `read` gives. Backwards, since what
+  // was read last is the likeliest to be in the cache still.
+  template <int InFlight, bool MayHaveEntropy, class Read>
+  RJM_DEVICE void write_packs(T* grad, const Cut<T>& cut, int begin, int end,
+                              const RowGradient<Real>& factors, Read read) const {
+    Pack* const to = reinterpret_cast<Pack*>(grad + cut.head);
+    RJM_NO_UNROLL
+    for (int base = end - 1 - team_.lane(); base >= begin; base -= InFlight * team_.size) {
+      decltype(read(0)) raw[InFlight];
+      RJM_UNROLL
+      for (int k = 0; k < InFlight; ++k) {
+        const int pack = base - k * team_.size;
+        raw[k] = k == 0 || pack >= begin ? read(pack) : decltype(read(0)){};
+      }
+      RJM_UNROLL
+      for (int k = 0; k < InFlight; ++k) {
+        const int pack = base - k * team_.size;
+        if (k > 0 && pack < begin) break;
+        const auto values = classes_.template gradient<MayHaveEntropy>(
+            factors, unpack<T>(raw[k]), row_.begin + cut.start_of(pack), 1);
+        store_streaming(to + pack, to_pack<T>(values));
+      }
+    }
+  }
+
   RJM_DEVICE void write_values(T* grad, const RowGradient<Real>& factors) const {
     constexpr int kInFlight = loads_in_flight<false>();
     const T* const logits = start_in(static_cast<const T*>(call_.logits), call_.logit_strides);
@@ -129,33 +154,31 @@ class WideRows {
     // If the gradient is aligned otherwise than the logits, each of its packs straddles two.
     const int skew = (skew_of(logits) - skew_of(grad)) & (kPerPack<T> - 1);
     if (skew != 0) cut = {cut.head + skew, cut.packs - 1};
-    if (cut.packs <= 0 || call_.grad_strides.classes != 1) cut = {0, 0};
-    constexpr bool kIsCrowded = Kind == LossVariant::kCapped && sizeof(T) == 2;  // two would spill
-    const int at_a_time = skew != 0 || kIsCrowded ? kInFlight / 2 : kInFlight;
+    const bool with_entropy = classes_.has_entropy_gradient();
+    if (cut.packs <= 0 || call_.grad_strides.classes != 1 || (skew != 0 && with_entropy))
+      cut = {0, 0};
 
-    // Backwards, since what was read last is the likeliest to be in the cache still.
-    RJM_NO_UNROLL
-    for (int base = cut.packs - 1 - team_.lane(); base >= 0; base -= at_a_time * team_.size) {
-      Pack raw[kInFlight];
-      RJM_UNROLL
-      for (int k = 0; k < kInFlight; ++k) {
-        const int pack = base - (skew != 0 ? k / 2 : k) * team_.size;
-        const int source = pack + (skew != 0 ? k % 2 : 0);
-        const Pack* const from = source < config_.held ? held(source) : packs + source;
-        raw[k] = pack >= 0 && (skew != 0 || k < at_a_time) ? load(from) : Pack{};
-      }
-      if (skew != 0) {
-        RJM_UNROLL
-        for (int k = 0; k < kInFlight / 2; ++k)
-          raw[k] = straddle<T>(raw[2 * k], raw[2 * k + 1], skew);
-      }
-      RJM_UNROLL
-      for (int k = 0; k < kInFlight; ++k) {
-        const int pack = base - k * team_.size;
-        if (pack < 0 || k >= at_a_time) break;
-        const int c = cut.start_of(pack);
-        const auto values = classes_.gradient(factors, unpack<T>(raw[k]), row_.begin + c, 1);
-        store(reinterpret_cast<Pack*>(grad + c), to_pack<T>(values));
+    const auto read = [&](int pack) {
+      return load(pack < config_.held ? held(pack) : packs + pack);
+    };
+    if (skew != 0) {
+      write_packs<kInFlight / 2, false>(grad, cut, 0, cut.packs, factors, [&](int pack) {
+        return Straddling{read(pack), read(pack + 1), skew};
+      });
+    } else if (with_entropy) {
+      write_packs<kInFlight / 2, true>(grad, cut, 0, cut.packs, factors, read);
+    } else {
+      // The usual case tests nothing for each pack: first those that were not kept, then the rest.
+      constexpr bool kWouldSpill = Kind == LossVariant::kCapped && sizeof(T) == 2;
+      int end = cut.packs;
+      RJM_NO_UNROLL
+      while (end > 0) {
+        const bool are_held = end <= config_.held;
+        const int begin = are_held ? 0 : config_.held;
+        const Pack* const from = are_held ? held(0) : packs;
+        write_packs<kWouldSpill ? 1 : kInFlight, false>(
+            grad, cut, begin, end, factors, [&](int pack) { return load(from + pack); });
+        end = begin;
       }
     }
     for_singles(cut, [&](int c) {

@@ -40,7 +40,7 @@ class FallbackBackend(Backend):
             _backward(launch, launch.grad)
 
 
-def _cube(tensor: Tensor) -> Tensor:
+def _as_3d(tensor: Tensor) -> Tensor:
     return tensor if tensor.dim() == 3 else tensor.unsqueeze(2)
 
 
@@ -50,8 +50,8 @@ def _by_row(values: Tensor, logits: Tensor) -> Tensor:
 
 
 def _chunks(problem: Problem) -> Iterator[tuple[slice, Problem]]:
-    logits, target = _cube(problem.logits), problem.target
-    target = _cube(target) if target.is_floating_point() else _by_row(target, logits)
+    logits, target = _as_3d(problem.logits), problem.target
+    target = _as_3d(target) if target.is_floating_point() else _by_row(target, logits)
     budget = _CPU_CHUNK_ELEMENTS if logits.is_cpu else _DEVICE_CHUNK_ELEMENTS
     size = max(1, budget // (logits.shape[1] * logits.shape[2]))
     for start in range(0, logits.shape[0], size):
@@ -76,8 +76,7 @@ def _shares(chunk: Problem, is_pivot: Tensor) -> Tensor:
     """Return each class's weight times its smoothed share of the target."""
     logits, target, weight, options, _ = chunk
     given = (target if target.is_floating_point() else is_pivot).to(real_dtype(logits.dtype))
-    spread = options.label_smoothing / (options.class_total or logits.shape[1])
-    shares = given * (1 - options.label_smoothing) + spread
+    shares = given * (1 - options.label_smoothing) + row_math.spread_of(chunk)
     return shares if weight is None else shares * weight.view(1, -1, 1)
 
 
@@ -92,25 +91,34 @@ def _sum_rows(chunk: Problem, pivot: Tensor, with_moment: bool) -> RowSums:
     gap = below * -row_math.level_unit(options)
     is_pivot = _pivot_mask(chunk, pivot)
     shares = _shares(chunk, is_pivot)
-    rest = [torch.zeros_like(top)] * 7
-    if chunk.is_soft():
-        soft = shares.masked_fill(is_pivot, 0.0)
-        scaled = row_math.mixture_of(options, gap.dtype).q * gap
-        terms = (soft, soft * scaled.exp(), -soft * scaled.expm1(), row_math.product(soft, below))
-        rest[:4] = map(total, terms)
+    others = gap.exp().masked_fill(is_pivot, 0.0)
+    sums = dict.fromkeys(RowSums._fields, torch.zeros_like(top))
+    sums.update(
+        top=top,
+        pivot_level=level.masked_fill(~is_pivot, -torch.inf).amax(1, keepdim=True),
+        pivot_weight=total(shares.masked_fill(~is_pivot, 0.0)),
+        others=total(others),
+    )
     if chunk.target.is_floating_point():
         given = chunk.target.to(level.dtype)
-        rest[4:6] = total(given), total(row_math.product(given, below))
-    others = gap.exp().masked_fill(is_pivot, 0.0)
+        sums.update(plain_mass=total(given), plain_distance=total(row_math.product(given, below)))
+    elif chunk.is_soft() or with_moment:
+        sums.update(tail=total(others.masked_fill(below == 0, 0.0)))
+    if chunk.is_soft():
+        soft = shares.masked_fill(is_pivot, 0.0)
+        if not chunk.target.is_floating_point():
+            sums.update(top_mass=total(soft.masked_fill(below != 0, 0.0)))
+            soft.masked_fill_(below == 0, 0.0)
+        scaled = row_math.mixture_of(options, gap.dtype).q * gap
+        sums.update(
+            mass=total(soft),
+            power=total(soft * scaled.exp()),
+            complement=total(-soft * scaled.expm1()),
+            distance=total(row_math.product(soft, below)),
+        )
     if with_moment:
-        rest[6] = total(row_math.product(others, below))
-    return RowSums(
-        top,
-        level.masked_fill(~is_pivot, -torch.inf).amax(1, keepdim=True),
-        total(shares.masked_fill(~is_pivot, 0.0)),
-        total(others),
-        *rest,
-    )
+        sums.update(moment=total(row_math.product(others, below)))
+    return RowSums(**sums)
 
 
 def _forward(launch: Launch) -> None:
@@ -144,30 +152,37 @@ def _backward(launch: Launch, grad: Tensor) -> None:
     pivots = launch.prediction if target.is_floating_point() else target
     assert state is not None and pivots is not None
     inverse = state[-1]
-    planes = state[:-1].view(4 if problem.is_soft() else 3, logits.shape[0], 1, -1)
+    planes = state[:-1].view(-1, logits.shape[0], 1, _as_3d(logits).shape[2])
     grad_output = launch.grad_output
     if isinstance(grad_output, Tensor) and grad_output.dim():
         grad_output = _by_row(grad_output, logits)
     scales = (inverse * options.logit_scale * grad_output).expand(planes.shape[1:])
-    silent = (inverse == 0).expand(scales.shape)
+    zeroed = (inverse == 0).expand(scales.shape)
     if problem.sample_weight is not None:
         sample_weight = _by_row(problem.sample_weight, logits)
-        scales, silent = scales * sample_weight, silent | (sample_weight == 0)
+        scales, zeroed = scales * sample_weight, zeroed | (sample_weight == 0)
     if not target.is_floating_point():
-        silent = silent | ~counting.counted(_by_row(target, logits), options.ignore_index)
+        zeroed = zeroed | ~counting.counted(_by_row(target, logits), options.ignore_index)
     q, _, ce_weight = row_math.mixture_of(options, state.dtype)
 
     for part, chunk in _chunks(problem):
         shift, coefficient, pivot_gradient = planes[:3, part]
-        gap = (_levels(chunk.logits, options) - shift) * row_math.level_unit(options)
+        below = shift - _levels(chunk.logits, options)
+        gap = below * -row_math.level_unit(options)
         is_pivot = _pivot_mask(chunk, _by_row(pivots, logits)[part])
-        values = gap.exp() * coefficient
+        exp = gap.exp()
+        values = exp * coefficient
         if problem.is_soft():
-            pull = torch.exp(q * gap) * planes[3, part] + ce_weight
-            values -= _shares(chunk, is_pivot) * pull
-        values = torch.where(is_pivot, pivot_gradient, values)
+            power_scale, top_share = planes[3:, part]
+            term = _shares(chunk, is_pivot) * (torch.exp(q * gap) * power_scale + ce_weight)
+            values += exp * (top_share * (power_scale + ce_weight)) - term
+        values = torch.where(is_pivot, pivot_gradient, values).mul_(scales[part])
+        if launch.entropy_grad_output is not None:
+            entropy_scale, mean_below = planes[3:, part]
+            factor = _by_row(launch.entropy_grad_output, logits)[part] * options.logit_scale
+            values += row_math.product(exp, below - mean_below) * (entropy_scale * factor)
         if options.softcap:
             ratio = options.logit_scale / options.softcap
             decay = torch.exp(chunk.logits.to(values.dtype).abs() * (-2 * ratio))
             values *= 4 * decay / (1 + decay) ** 2
-        _cube(grad)[part] = values.mul_(scales[part]).masked_fill_(silent[part], 0.0)
+        _as_3d(grad)[part] = values.masked_fill_(zeroed[part], 0.0)

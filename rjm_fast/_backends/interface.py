@@ -33,6 +33,9 @@ class Options(NamedTuple):
     divisor: float | Tensor | None  # None is the counted weight. It always divides the gradient
     class_start: int = 0  # where these classes start, if they are a shard of a larger set
     class_total: int = 0  # the size of that set; 0 is no shard
+    # The state also holds what `Launch.entropy_grad_output` needs, and the entropy must be asked
+    # for. Only for index targets without smoothing, and for no shard.
+    differentiable_entropy: bool = False
 
 
 class Problem(NamedTuple):
@@ -80,6 +83,8 @@ class Problem(NamedTuple):
             options.reduce,
             launch.prediction is not None,
             launch.entropy is not None,
+            options.differentiable_entropy,
+            launch.entropy_grad_output is not None,
         )
 
 
@@ -87,7 +92,7 @@ class Extras(NamedTuple):
     """Which optional values to give for each row. They are 0 where it is ignored."""
 
     stats: bool = False  # the nll, and the prediction, which ignored rows get too
-    entropy: bool = False  # only with stats
+    entropy: bool = False
     row_loss: bool = False  # the loss before sample_weight
 
 
@@ -100,9 +105,8 @@ Outputs = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 
 class Result(NamedTuple):
     loss: Tensor  # real: 0-d, or (outer[, inner])
-    # Flat and real: planes of one value a row (top, coefficient, pivot gradient and, if soft, power
-    # scale), then 1 / divisor, or 0 for a divisor of 0. Ignored rows hold zeros. Rows of
-    # sample weight 0 may hold anything.
+    # Flat and real: planes of one value a row (`StatePlane` in call.h), then 1 / divisor, or 0 for
+    # a divisor of 0. Ignored rows hold zeros. Rows of sample weight 0 may hold anything.
     state: Tensor | None
     nll: Tensor | None  # real (outer[, inner])
     prediction: Tensor | None  # int64 (outer[, inner]), from class 0 of the whole set
@@ -120,9 +124,11 @@ class RowSums(NamedTuple):
     pivot_level: Tensor
     pivot_weight: Tensor
     others: Tensor
+    tail: Tensor
     mass: Tensor
+    top_mass: Tensor
     power: Tensor
-    deficit: Tensor
+    complement: Tensor
     distance: Tensor
     plain_mass: Tensor
     plain_distance: Tensor
@@ -151,6 +157,8 @@ class Plan(NamedTuple):
     reduce: bool
     has_prediction: bool
     has_entropy: bool
+    differentiable_entropy: bool
+    has_entropy_gradient: bool
 
 
 class Launch(NamedTuple):
@@ -170,6 +178,9 @@ class Launch(NamedTuple):
     # BACKWARD only, with a 0-d grad_output. `grad` holds the gradient for this value, so nothing is
     # written to it if the two are equal and not 0.
     guess: float | None = None
+    # Contiguous real, one value a row, and never with a guess. `grad` also gets this times the
+    # gradient of each row's entropy, but in the rows whose gradient is zero whatever they hold.
+    entropy_grad_output: Tensor | None = None
 
 
 Launcher = Callable[[Launch], None]
@@ -307,7 +318,8 @@ def positions_of(logits: Tensor) -> tuple[int, ...]:
 
 
 def state_size(problem: Problem) -> int:
-    return (4 if problem.is_soft() else 3) * math.prod(positions_of(problem.logits)) + 1
+    planes = 5 if problem.is_soft() or problem.options.differentiable_entropy else 3
+    return planes * math.prod(positions_of(problem.logits)) + 1
 
 
 def new_result(

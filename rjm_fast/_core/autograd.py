@@ -83,7 +83,7 @@ class FusedLoss:
             return plan.forward(problem, positions)[0].outputs()
         call = self, plan, backend, options, versions
         outputs = _apply(input, tensors.get("sample_weight"), (call, tensors, problem, positions))
-        return outputs if extras.stats else (outputs, None, None, None)
+        return outputs if extras.stats or extras.entropy else (outputs, None, None, None)
 
     def _plan(
         self, backend: Backend, options: Any, extras: Extras, of_input: bool, overwrites: bool
@@ -134,7 +134,13 @@ class FusedLoss:
         )
 
     def gradient_by_operator(
-        self, tensors: Tensors, options: Any, backend: str, saved: Saved, grad_output: Tensor
+        self,
+        tensors: Tensors,
+        options: Any,
+        backend: str,
+        saved: Saved,
+        grad_output: Tensor,
+        **more: Tensor | None,
     ) -> Tensor:
         state, pivots = saved
         return self.operators.backward(
@@ -143,6 +149,7 @@ class FusedLoss:
             pivots=pivots,
             grad_output=grad_output,
             backend=backend,
+            **more,
         )
 
     def _save_operator(self, ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -151,12 +158,21 @@ class FusedLoss:
         ctx.has_row_loss = named["row_loss"]
         result = Result(*output[:-1], output[-1] if ctx.has_row_loss else None)  # type: ignore[call-arg]
         _save(ctx, (self, None, named["backend"], options, versions), tensors, result, None)
-        ctx.mark_non_differentiable(*output[1:])
+        self.mark_statistics(ctx, Result(*output))
 
-    def _differentiate_operator(self, ctx: Any, grad_output: Tensor, *_: Tensor) -> tuple[Any, ...]:
+    def mark_statistics(self, ctx: Any, outputs: Result) -> None:
+        """Tell autograd which outputs have no gradient, and that an unused one needs no zeros."""
+        if self.loss.differentiable_entropy:
+            outputs = outputs._replace(entropy=None)
+        ctx.mark_non_differentiable(*(each for each in outputs[1:] if each is not None))
+        ctx.set_materialize_grads(False)
+
+    def _differentiate_operator(self, ctx: Any, *grad_outputs: Any) -> tuple[Any, ...]:
         needed = dict(zip(self.operators.forward_schema.names, ctx.needs_input_grad, strict=False))
         refuse_untraced_gradients(needed, ("input", "sample_weight")[: 1 + ctx.has_row_loss])
-        grads = _backward(ctx, grad_output, needed["input"], needed.get("sample_weight", False))
+        given, of_weights = Result(*grad_outputs), needed.get("sample_weight", False)
+        of_entropy = given.entropy if self.loss.differentiable_entropy else None
+        grads = _backward(ctx, given.loss, of_entropy, needed["input"], of_weights)
         found = dict(zip(("input", "sample_weight"), grads, strict=True))
         return tuple(found.get(name) for name in needed)
 
@@ -194,19 +210,18 @@ class _KernelFunction(torch.autograd.Function):
         call, tensors, problem, positions = arguments
         result, guess = call[1].forward(problem, positions)
         _save(ctx, call, tensors, result, guess)
-        if result.nll is None:
+        if result.nll is None and result.entropy is None:
             return result.loss
-        stats = result.nll, result.prediction, result.entropy
-        ctx.mark_non_differentiable(*(each for each in stats if each is not None))
-        ctx.set_materialize_grads(False)
-        return result.loss, *stats
+        call[0].mark_statistics(ctx, result._replace(state=None, row_loss=None))
+        return result.outputs()
 
     @staticmethod
-    def backward(ctx: Any, grad_output: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-        if grad_output is None:
-            return None, None, None
+    def backward(
+        ctx: Any, grad_output: Tensor | None, *of_stats: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
         of_input, of_weights, _unused = ctx.needs_input_grad
-        grad, weights_grad = _backward(ctx, grad_output, of_input, of_weights)
+        of_entropy = of_stats[-1] if of_stats else None
+        grad, weights_grad = _backward(ctx, grad_output, of_entropy, of_input, of_weights)
         return grad, weights_grad, None
 
 
@@ -214,15 +229,27 @@ _apply = compat.direct_apply(_KernelFunction)
 
 
 def _backward(
-    ctx: Any, grad_output: Tensor, of_input: bool, of_weights: bool
+    ctx: Any,
+    grad_output: Tensor | None,
+    entropy_grad_output: Tensor | None,
+    of_input: bool,
+    of_weights: bool,
 ) -> tuple[Tensor | None, Tensor | None]:
     """Return the gradients of the input and of the sample weights, as far as they are wanted."""
+    if grad_output is None:
+        if entropy_grad_output is None:
+            return None, None
+        grad_output = torch.zeros_like(entropy_grad_output)
     (fused, plan, backend, options, versions), names, guess = ctx.call
     saved, written = ctx.saved_tensors, None
     if versions:
         compat.untraced(memory.check_versions, versions)
     is_sharded = getattr(options, "class_total", 0)
     route = dispatch.backward_route("sharded" if is_sharded else "logits", grad_output)
+    if entropy_grad_output is not None and route != FORMULA:
+        route = (
+            FORMULA if dispatch.backward_route("logits", entropy_grad_output) == FORMULA else route
+        )
     if guess is not None and route == KERNEL:
         grad, is_right = guess.take(grad_output)
         if is_right and not of_weights:
@@ -235,7 +262,8 @@ def _backward(
     if route == FORMULA:
         if isinstance(options.divisor, Tensor) and state is not None and fused.loss.keeps_state:
             options = options._replace(divisor=row_math.inverse_of(state[-1]))
-        return _formula_gradients(fused, tensors, options, grad_output, of_input, of_weights)
+        grad_outputs = grad_output, entropy_grad_output
+        return _formula_gradients(fused, tensors, options, grad_outputs, of_input, of_weights)
     grad = weights_grad = None
     if of_weights:
         if fused.loss.keeps_state:
@@ -246,13 +274,28 @@ def _backward(
         weights = tensors["sample_weight"]
         weights_grad = formula.sample_weight_gradient(weights, row_loss, inverse, grad_output)
     if of_input and route == OPERATOR:
-        grad = fused.gradient_by_operator(tensors, options, backend, (state, pivots), grad_output)
+        more = (
+            {"entropy_grad_output": entropy_grad_output}
+            if fused.loss.differentiable_entropy
+            else {}
+        )
+        grad = fused.gradient_by_operator(
+            tensors, options, backend, (state, pivots), grad_output, **more
+        )
     elif of_input:
         if plan is None:  # forward took the operator
             plan = CallPlan(fused.loss, pick(backend, saved[0].device))
             options = read_tensors(options, saved[0])
         overwrite = plan.overwrites and not compat.is_graph_retained()
-        arguments = tensors, options, (state, pivots), grad_output, written, overwrite
+        arguments = (
+            tensors,
+            options,
+            (state, pivots),
+            grad_output,
+            written,
+            overwrite,
+            entropy_grad_output,
+        )
         # Shards take the kernel's route under compiled autograd too.
         grad = (
             compat.untraced(plan.backward, *arguments) if is_sharded else plan.backward(*arguments)
@@ -264,7 +307,7 @@ def _formula_gradients(
     fused: FusedLoss,
     tensors: dict[str, Tensor],
     options: Any,
-    grad_output: Tensor,
+    grad_outputs: tuple[Tensor, Tensor | None],  # of the loss and of the entropy
     of_input: bool,
     of_weights: bool,
 ) -> tuple[Tensor | None, Tensor | None]:
@@ -276,8 +319,12 @@ def _formula_gradients(
         # Views of their own, or this inner pass would run the hooks on the caller's tensors.
         wanted = [name for name, on in (("input", of_input), ("sample_weight", of_weights)) if on]
         views = {name: tensors[name][...] for name in wanted}
-        loss = fused.by_formula(tensors | views, options)[0]
-    found = torch.autograd.grad(loss, list(views.values()), grad_output, create_graph=create_graph)
+        count = 1 if grad_outputs[1] is None else 2
+        loss, _, _, entropy = fused.by_formula(tensors | views, options, Extras(entropy=count == 2))
+    outputs: Any = (loss, entropy)[:count]
+    found = torch.autograd.grad(
+        outputs, list(views.values()), grad_outputs[:count], create_graph=create_graph
+    )
     return found[0] if of_input else None, found[-1] if of_weights else None
 
 

@@ -13,7 +13,7 @@ from . import compat, memory
 from .options import check_magnitudes, describe
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_INDEX_DTYPES = (torch.int64, torch.int32, torch.uint8)
+INDEX_DTYPES = (torch.int64, torch.int32, torch.uint8)
 _MAX_CLASSES = 2**31 - 2**24 - 1  # kernels number a row's classes in 32 bits, a block at a time
 
 
@@ -48,7 +48,7 @@ def check_target_shape(
     target: Tensor, shape: Sequence[int], positions: Sequence[int], ignore_index: Any
 ) -> None:
     kind = target.dtype
-    if kind in _INDEX_DTYPES:
+    if kind in INDEX_DTYPES:
         # Like torch, take (1) as the target of a single row.
         if target.shape != positions and (positions or target.shape != (1,)):
             raise ValueError(
@@ -85,7 +85,7 @@ def check_target(
 
 
 def as_target(target: Tensor, dtype: torch.dtype) -> Tensor:
-    if target.dtype in _INDEX_DTYPES:
+    if target.dtype in INDEX_DTYPES:
         return target.long().contiguous()
     return target if target.dtype is dtype else target.to(real_dtype(dtype))
 

@@ -24,10 +24,11 @@ from . import compat, memory
 
 
 class Rows(NamedTuple):
-    """All that a loss needs besides ``h``. The first five are shaped like the logits."""
+    """All that a loss needs besides ``h``. The first six are shaped like the logits."""
 
     logits: Tensor  # real; constants in the rows that give no gradient
     log_p: Tensor  # a finite placeholder at masked classes
+    gap: Tensor  # log p less that of the likeliest class, with a placeholder too
     masked: Tensor
     given: Tensor  # one-hot or given probabilities: 0 where ignored, NaN where out of range
     shares: Tensor  # those, smoothed and weighted
@@ -50,24 +51,27 @@ def _one_minus_exp(x: Tensor) -> Tensor:
     return torch.where(x > -0.5, -x.expm1(), 1 - x.exp())
 
 
-def _log_softmax(logits: Tensor, masked: Tensor, options: Options) -> tuple[Tensor, Tensor]:
-    """Return log p, which is a finite placeholder at masked classes, and logsumexp."""
+def _log_softmax(logits: Tensor, masked: Tensor, options: Options) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the `log_p`, `gap` and `logsumexp` of `Rows`."""
     if logits.shape[1] == 0:  # an empty batch may have no classes, which argmax refuses
-        return logits, logits.sum(1)
+        return logits, logits, logits.sum(1)
     best = logits.argmax(1, keepdim=True)
     level = logits.masked_fill(masked, 0.0)
     unit = options.logit_scale
     if _is_capped(options):
         level, unit = _tanh(level * (unit / options.softcap)), options.softcap
-    top = level.gather(1, best)
-    # The best class's gap is a constant, so that its gradient is the sum of the others' and not
-    # the difference of two numbers near 1.
-    left_out = masked.scatter(1, best, 1)
-    gap = ((level - top) * unit).masked_fill(left_out, 0.0)
-    log_sum = gap.exp().masked_fill(left_out, 0.0).sum(1, keepdim=True).log1p()
+    # The top is the mean of the classes that tie for it, and a single one's gap is a constant. So
+    # their gradient is the sum of the others', and not the difference of two numbers near 1.
+    top = level.detach().gather(1, best)
+    tied = (level == top) & ~masked
+    ties = tied.sum(1, keepdim=True)
+    top = top + torch.where(tied, level - top, 0.0).sum(1, keepdim=True) / ties.clamp_min(1)
+    gap = ((level - top) * unit).masked_fill(masked | (tied & (ties == 1)), 0.0)
+    others = gap.exp().masked_fill(masked.scatter(1, best, 1), 0.0).sum(1, keepdim=True)
+    log_sum = (others + gap.gather(1, best).expm1()).log1p()
     undefined = masked.all(1, keepdim=True) | ~top.isfinite()
     log_sum = log_sum * torch.ones_like(log_sum).masked_fill(undefined, torch.nan)
-    return gap - log_sum, (top * unit + log_sum).squeeze(1)
+    return gap - log_sum, gap, (top * unit + log_sum).squeeze(1)
 
 
 def check_targets(problem: Problem) -> None:
@@ -116,13 +120,13 @@ def expand_rows(problem: Problem) -> Rows:
     logits = torch.where(silent, logits.detach(), logits)
 
     masked = logits == -torch.inf
-    log_p, logsumexp = _log_softmax(logits, masked, options)
+    log_p, gap, logsumexp = _log_softmax(logits, masked, options)
     shares = given * (1 - options.label_smoothing) + options.label_smoothing / max(classes, 1)
     if weight is not None:
         shares = shares * weight.view(along_classes)
     if shares.requires_grad:
         shares = torch.where(silent, shares.detach(), shares)
-    return Rows(logits, log_p, masked, given, shares, logsumexp, divisor)
+    return Rows(logits, log_p, gap, masked, given, shares, logsumexp, divisor)
 
 
 def reduce_rows(losses: Tensor, divisor: Tensor, problem: Problem) -> Tensor:
@@ -149,7 +153,8 @@ def _cross_entropy(shares: Tensor, rows: Rows, options: Options) -> Tensor:
     # A masked class costs infinitely much, and still has the gradient that torch gives it.
     level = -torch.inf if _is_capped(options) else rows.logits * options.logit_scale
     unreachable = torch.where(rows.masked, rows.logsumexp.unsqueeze(1) - level, 0.0)
-    finite = shares * -rows.log_p.masked_fill(rows.masked, 0.0)
+    overflowed = rows.log_p.isinf() & (shares == 0)  # as the lowest number does, once it is scaled
+    finite = shares * -rows.log_p.masked_fill(rows.masked | overflowed, 0.0)
     return (finite + row_math.product(shares.detach(), unreachable)).sum(1)
 
 
@@ -167,19 +172,35 @@ def _row_losses(rows: Rows, options: Options) -> Tensor:
     return losses
 
 
+def _entropy(rows: Rows, differentiable: bool) -> Tensor:
+    log_p = rows.log_p.detach()
+    p = log_p.exp().masked_fill(rows.masked, 0.0)
+    entropy = row_math.product(p, -log_p).sum(1)
+    if not differentiable:
+        return entropy
+    # Autograd's derivative of -p log p cancels on a row that is nearly uniform. So the entropy is
+    # written as its value here, plus the change in cross entropy to this p, less the KL divergence
+    # from it. That is exact to any order, and the last term has no first derivative.
+    gap = rows.gap.detach()
+    deviation = (row_math.product(p, gap).sum(1, keepdim=True) - gap).masked_fill(p == 0, 0.0)
+    change = (rows.log_p - log_p).masked_fill(p == 0, 0.0)
+    own = change.clone()  # or autograd would round the two that cancel into the one that stays
+    divergence = own * own.exp() - own.expm1()
+    return entropy + (p * (change.expm1() * deviation - divergence)).sum(1)
+
+
 def evaluate(problem: Problem, extras: Extras = NO_EXTRAS) -> Outputs:
     logits, target, _, options, _ = problem
     check_targets(problem)
     rows = expand_rows(problem)
     loss = reduce_rows(_row_losses(rows, options), rows.divisor, problem)
-    if not extras.stats:
-        return loss, None, None, None
     entropy = None
     if extras.entropy:
-        log_p = rows.log_p.detach()
-        entropy = row_math.product(log_p.exp().masked_fill(rows.masked, 0.0), -log_p).sum(1)
+        entropy = _entropy(rows, options.differentiable_entropy)
         if not target.is_floating_point():
             entropy = torch.where(counting.counted(target, options.ignore_index), entropy, 0.0)
+    if not extras.stats:
+        return loss, None, None, entropy
     return loss, _cross_entropy(rows.given, rows, options).detach(), logits.argmax(1), entropy
 
 

@@ -34,6 +34,7 @@ class Loss(abc.ABC):
     # the table of options travel through the operators.
     options_type: ClassVar[Any]
     keeps_state: ClassVar[bool] = False  # whether backward reads what forward wrote
+    differentiable_entropy: ClassVar[bool] = False  # or else only the loss has a gradient
 
     @abc.abstractmethod
     def check(self, tensors: Tensors, options: Any) -> tuple[Any, Shape]:

@@ -60,6 +60,8 @@ class Operators:
         self.forward_schema = schema.Schema(loss.tensors, loss.options_type, own, 6)
         self.forward = define(forward_name, self.forward_schema, self._forward, self._fake_forward)
         own = "Tensor state, Tensor? pivots, Tensor grad_output, str backend"
+        if loss.differentiable_entropy:
+            own += ", Tensor? entropy_grad_output"
         self.backward_schema = schema.Schema(loss.tensors, loss.options_type, own, 1)
         self.backward = define(
             backward_name, self.backward_schema, self._backward, self._fake_backward
@@ -100,7 +102,8 @@ class Operators:
                 written = grad, guessed.grad_output
         saved = state if state.numel() else None, named["pivots"]
         plan = CallPlan(self._loss, pick(named["backend"], input.device))
-        return plan.backward(tensors, options, saved, grad_output, written)
+        of_entropy = named.get("entropy_grad_output")
+        return plan.backward(tensors, options, saved, grad_output, written, False, of_entropy)
 
     def _fake_backward(self, tensors: Any, options: Any, named: Any) -> Tensor:
         problem, _ = self._loss.check(tensors, schema.with_stand_ins(options))

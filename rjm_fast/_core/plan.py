@@ -72,18 +72,24 @@ class CallPlan:
         grad_output: Tensor,
         guessed: tuple[Tensor, float] | None,
         overwrite: bool = False,
+        entropy_grad_output: Tensor | None = None,
     ) -> Tensor:
         """Return the input's gradient. `guessed` is one that forward wrote, and its guess."""
-        loss, key = self.loss, host.structure(tensors, saved, grad_output, guessed is None)
+        loss = self.loss
+        key = host.structure(tensors, saved, grad_output, entropy_grad_output, guessed is None)
         launcher = self.launchers.get(key)
         if launcher is None:
-            problem, positions = self._check_again(tensors, options, saved, grad_output)
+            problem, positions = self._check_again(
+                tensors, options, saved, grad_output, entropy_grad_output
+            )
         else:
             problem, positions = loss.convert(tensors, options)
         logits, assumed = problem.logits, None
         state, pivots = loss.convert_saved(problem, *saved)
         if grad_output.dim():
             grad_output = loss.lay_out(grad_output)
+        if entropy_grad_output is not None:
+            entropy_grad_output = loss.lay_out(entropy_grad_output)
 
         if guessed is not None:
             grad, assumed = guessed
@@ -98,7 +104,9 @@ class CallPlan:
             launch = Launch(_STEP, problem, *result, None, grad, grad_output)
         else:
             results = None, state, None, pivots, None, None, None
-            launch = Launch(_BACKWARD, problem, *results, grad, grad_output, assumed)
+            launch = Launch(
+                _BACKWARD, problem, *results, grad, grad_output, assumed, entropy_grad_output
+            )
         if launcher is None:
             launcher = self.backend.launcher(launch)
             if key is not None:
@@ -107,7 +115,12 @@ class CallPlan:
         return loss.as_input(grad, tensors["input"], options)
 
     def _check_again(
-        self, tensors: Tensors, options: Any, saved: Saved, grad_output: Tensor
+        self,
+        tensors: Tensors,
+        options: Any,
+        saved: Saved,
+        grad_output: Tensor,
+        entropy_grad_output: Tensor | None,
     ) -> tuple[Any, Shape]:
         """Hooks, a compiled graph and writes to ``.data`` can each have changed any tensor."""
         state, pivots = saved
@@ -118,6 +131,8 @@ class CallPlan:
             raise RuntimeError(f"a tensor must still be as forward saw it: {error}") from error
         real, device = real_dtype(problem.logits.dtype), problem.logits.device
         expected = [("grad_output", grad_output, positions if grad_output.dim() else (), real)]
+        if entropy_grad_output is not None:
+            expected.append(("the entropy's grad_output", entropy_grad_output, positions, real))
         if self.loss.keeps_state and state is not None:
             expected.append(("the saved state", state, (state.numel(),), real))
             if tensors["target"].is_floating_point():

@@ -194,34 +194,6 @@ def agree(problem: Problem, shard: Shard, settings: Mapping[str, Any]) -> Agreem
     )
 
 
-def _combine(shards: RowSums, owner: Tensor, problem: Problem) -> RowSums:
-    """Combine the shards' (ranks, rows) partial sums. Only `owner`'s pivot stays out of them."""
-    options = problem.options
-    q = row_math.mixture_of(options, real_dtype(problem.logits.dtype)).q
-    top = shards.top.amax(0)
-    shift, unit = row_math.shift_of(top), row_math.level_unit(options)
-    rise = shift - shards.top
-    scaled = q * unit * -rise
-    below = torch.where(owner, torch.inf, shift - shards.pivot_level)
-    share = torch.where(owner, 0.0, shards.pivot_weight)
-    pivot_scaled = q * unit * -below
-    fade, pivot_exp = torch.exp(unit * -rise), torch.exp(unit * -below)
-    moment = shards.moment + row_math.product(shards.others, rise)
-    terms = (
-        torch.where(owner, shards.pivot_weight, 0.0),
-        shards.others * fade + pivot_exp,
-        shards.mass + share,
-        shards.power * scaled.exp() + share * pivot_scaled.exp(),
-        shards.deficit - shards.power * scaled.expm1() - share * pivot_scaled.expm1(),
-        shards.distance + row_math.product(shards.mass, rise) + row_math.product(share, below),
-        shards.plain_mass,
-        shards.plain_distance + row_math.product(shards.plain_mass, rise),
-        row_math.product(fade, moment) + row_math.product(pivot_exp, below),
-    )
-    pivot_level = torch.where(owner, shards.pivot_level, -torch.inf).amax(0)
-    return RowSums(top, pivot_level, *(term.sum(0) for term in terms))
-
-
 class ShardedBackend(Backend):
     """Serves one batch, or chunks of it, about which the ranks have agreed."""
 
@@ -279,7 +251,8 @@ class ShardedBackend(Backend):
             owner = torch.arange(len(table), device=table.device).unsqueeze(1) == best
         else:
             owner = torch.ones_like(peaks, dtype=torch.bool)  # the others' pivots are empty
-        rows = row_math.finish_rows(_combine(RowSums(*planes), owner, problem), problem)
+        sums = row_math.combine_shards(RowSums(*planes), owner, problem)
+        rows = row_math.finish_rows(sums, problem)
 
         assert options.divisor is not None
         divisor = table.new_zeros(()) + options.divisor

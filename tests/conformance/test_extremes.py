@@ -4,6 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import rjm_fast
+from rjm_fast._backends import row_math
+from rjm_fast._backends.interface import RowSums
+
+from ..problems import problem_of
 from ..reference import assert_close, expect
 from ..samples import DTYPES, MAIN_SHAPES, OPTIONS, make_case
 from ..subjects.subject import assert_same
@@ -24,6 +29,72 @@ def test_confident_rows_keep_their_digits(kernel, shape, dtype, form):
     logits = (logits / 4 + 21 * one_hot(target, shape[1])).to(dtype)
     target = one_hot(target, shape[1]) if form == "one_hot" else target
     kernel.check(logits, target, label_smoothing=0.01 if form == "smoothed" else 0.0)
+
+
+def confident_of_another_class(shape, device, tied=1):
+    """Return logits whose top stands 30 above the rest, and targets that are never at the top."""
+    logits, target, _ = make_case(shape, device=device)
+    top = torch.randint(1, shape[1] - tied + 1, target.shape, device=device)
+    for k in range(tied):
+        logits.scatter_(1, (top + k).unsqueeze(1), 35.0)
+    return logits, target.clamp(max=0)
+
+
+def test_smoothing_on_a_row_that_is_confident_of_another_class(kernel):
+    logits = torch.zeros(1, 10, device=kernel.device)
+    logits[0, 3] = 30
+    kernel.check(logits, torch.tensor([0], device=kernel.device), label_smoothing=0.1)
+
+
+top_class_cases = pytest.mark.parametrize(
+    ("tied", "options"),
+    [
+        (1, {}),
+        (3, {"q": 0.7, "logit_scale": 0.9}),
+        (1, {"q": 1.0, "logit_scale": 0.5}),  # or the reference would cancel too
+        (1, {"q": 0.4, "weight": True}),
+        (2, {"q": 0.6, "softcap": 50.0}),
+    ],
+    ids=str,
+)
+
+
+@pytest.mark.parametrize("shape", [(37, 10), (5, 1003), (2, 21, 5, 7), (1, 70_001)], ids=str)
+@top_class_cases
+def test_the_top_class_keeps_its_gradient_under_smoothing(kernel, shape, tied, options):
+    options = make_case(shape, options=options, device=kernel.device)[2]
+    kernel.check(
+        *confident_of_another_class(shape, kernel.device, tied), label_smoothing=0.1, **options
+    )
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_the_top_class_keeps_its_gradient_across_shards(kernel, weighted):
+    logits, target = confident_of_another_class((9, 600), kernel.device)
+    weight = torch.rand(600, device=kernel.device) + 0.1 if weighted else None
+    options = {"label_smoothing": 0.1, "reduce": False, "divisor": 1.0, "class_total": 600}
+    shards = [
+        problem_of(logits[:, part], target, weight if weight is None else weight[part],
+                   class_start=part.start, **options)
+        for part in (slice(0, 7), slice(7, 300), slice(300, 600))
+    ]  # fmt: skip
+    sums = RowSums(*torch.stack([kernel.backend.sums(shard)[0] for shard in shards], 1))
+    whole = row_math.combine_shards(sums, torch.ones_like(sums.top, dtype=torch.bool), shards[0])
+    state = torch.cat([row_math.finish_rows(whole, shards[0]).state.view(-1), logits.new_ones(1)])
+    grads = [torch.empty_like(shard.logits) for shard in shards]
+    for shard, grad in zip(shards, grads, strict=True):
+        kernel.backend.backward(shard, state, None, grad, 1.0)
+    expected = expect(logits, target, weight=weight, label_smoothing=0.1, reduction="sum")
+    assert_close(torch.cat(grads, 1), expected.grad)
+
+
+@pytest.mark.parametrize("shape", [(37, 10), (5, 1003)], ids=str)
+@top_class_cases
+def test_the_top_class_keeps_its_gradient_in_the_formula(shape, tied, options):
+    logits, target = confident_of_another_class(shape, "cpu", tied)
+    options = {"label_smoothing": 0.1, **make_case(shape, options=options)[2]}
+    grad = torch.func.grad(lambda z: rjm_fast.rjm_loss(z, target, **options))(logits)
+    assert_close(grad, expect(logits, target, **options).grad)
 
 
 @shapes

@@ -140,7 +140,7 @@ def test_sums_of_a_shard(kernel, shape, name):
     sums, prediction = kernel.backend.sums(local, with_moment=True)
     rows = row_math.finish_rows(RowSums(*sums), local)
     if not target.is_floating_point():
-        rows = row_math.settle_rows(rows, target.view(-1), classes, -100)
+        rows = row_math.mask_rows(rows, target.view(-1), classes, -100)
     assert torch.equal(prediction.cpu(), expected.prediction)
     assert_close(rows.loss.view(expected.loss.shape), expected.loss)
     assert_close(rows.entropy.view(expected.loss.shape), expected.entropy)

@@ -20,7 +20,7 @@ from ..interface import Options, Problem
 from .signature import AlignedPointer
 
 COUNT_SLOTS = 32  # programs that share the counting of a mean's denominator
-PARTIAL_PLANES = 12  # values in the partial of one split of a row
+PARTIAL_PLANES = 14  # values in the partial of one split of a row
 
 _LOG2_E = math.log2(math.e)
 _SMALLEST_FLOAT32 = torch.finfo(torch.float32).tiny
@@ -38,6 +38,8 @@ class Specialization:
     capped: bool
     predicts: bool
     with_moment: bool  # for the entropy
+    differentiable_entropy: bool  # the state has the entropy's planes
+    with_entropy_gradient: bool
     sums_only: bool  # it stops at the sums, and writes those
     block: int
     rows: int
@@ -158,6 +160,7 @@ class Scaling(NamedTuple):
     grad_output_at: Any
     grad_output_stride: Any  # between rows: 0 or 1
     guess: Any  # 0 if there is none, as a guess of 0 never counts
+    entropy_grad_output_at: Any  # one value a row
 
 
 class Outputs(NamedTuple):

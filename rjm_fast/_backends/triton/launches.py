@@ -134,6 +134,7 @@ class SoftmaxLauncher:
             scale_at,
             1 if scale_at and grad_output.dim() else 0,  # type: ignore[union-attr]
             guess or 0.0,
+            0 if launch.entropy_grad_output is None else launch.entropy_grad_output.data_ptr(),
         )
         workspace = _NO_WORKSPACE
         if size:
@@ -177,6 +178,8 @@ class SoftmaxLauncher:
             capped=plan.capped,
             predicts=plan.has_prediction and not backward,
             with_moment=plan.has_entropy,
+            differentiable_entropy=plan.differentiable_entropy,
+            with_entropy_gradient=plan.has_entropy_gradient,
             sums_only=plan.stage is Stage.SUMS,
             backward=backward,
         )

@@ -58,6 +58,8 @@ class ScheduleKey(NamedTuple):
     capped: bool
     predicts: bool
     with_moment: bool
+    differentiable_entropy: bool
+    with_entropy_gradient: bool
     sums_only: bool
     backward: bool
 
@@ -247,6 +249,8 @@ def _specialization(
         capped=key.capped,
         predicts=key.predicts,
         with_moment=key.with_moment,
+        differentiable_entropy=key.differentiable_entropy,
+        with_entropy_gradient=key.with_entropy_gradient,
         sums_only=key.sums_only,
         block=tile.block,
         rows=tile.rows,

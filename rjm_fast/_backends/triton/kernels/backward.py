@@ -12,7 +12,14 @@ import triton.language as tl
 
 from ..arguments import KernelArguments
 from .access import Rows, locate
-from .row_math import Constants, RowGradient, RowState, make_constants, number_or_tensor
+from .row_math import (
+    Constants,
+    RowGradient,
+    RowState,
+    make_constants,
+    number_or_tensor,
+    state_planes,
+)
 from .scaling import gradient_of, read_scales
 from .streamed import write_split
 from .targets import targets_of
@@ -31,13 +38,21 @@ def _saved_gradient(
         pivot = tl.where((local >= 0) & (local < inputs.classes), local, -1).to(tl.int32)
     at = outputs.state + rows.number
     shift = tl.load(at, mask=rows.exists, other=0.0)
+    fourth, fifth = shift, shift
+    if spec.soft or spec.with_entropy_gradient:
+        fourth = tl.load(at + inputs.rows * 3, mask=rows.exists, other=0.0)
+        fifth = tl.load(at + inputs.rows * 4, mask=rows.exists, other=0.0)
     state = RowState(
         tl.where(valid, shift, float("nan")),  # the target may have changed since forward
         tl.load(at + inputs.rows, mask=rows.exists, other=0.0),
         tl.load(at + inputs.rows * 2, mask=rows.exists, other=0.0),
-        tl.load(at + inputs.rows * 3, mask=rows.exists, other=0.0) if spec.soft else shift,
+        power_scale=fourth,
+        top_share=fifth,
+        entropy_scale=fourth,
+        mean_below=fifth,
     )
-    return gradient_of(state, inverse_divisor, pivot, counted, read_scales(rows, args.scaling), c)
+    scales = read_scales(rows, args.scaling, spec)
+    return gradient_of(state, inverse_divisor, pivot, counted, scales, c)
 
 
 @triton.jit
@@ -47,8 +62,7 @@ def rjm_backward(args: KernelArguments, spec: tl.constexpr) -> None:
     # A guess of 0 never counts, as it may have the other sign.
     if (scaling.guess == 0) | (scaling.guess != grad_output):
         c = make_constants(args.scalars)
-        planes: tl.constexpr = 4 if spec.soft else 3
-        inverse_divisor = tl.load(outputs.state + inputs.rows * planes)
+        inverse_divisor = tl.load(outputs.state + inputs.rows * state_planes(spec))
         item = tl.program_id(0).to(tl.int64)
         while item < grid.tiles * grid.splits:
             rows = locate(item // grid.splits, inputs, spec)

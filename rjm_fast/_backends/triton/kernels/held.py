@@ -30,7 +30,7 @@ def rjm_held(args: KernelArguments, spec: tl.constexpr) -> None:
     body = read_block(0, rows.exists, rows, args, spec)
     if spec.peeled:
         edges = read_edges(True, rows.exists, rows, args, spec)
-    scales = read_scales(rows, args.scaling)
+    scales = read_scales(rows, args.scaling, spec)
     targets = targets_of(rows, inputs, spec)
     c = make_constants(args.scalars)
     pivot_logit = read_pivot(targets, rows.exists, rows, inputs, spec)

@@ -14,6 +14,7 @@ import triton.language as tl
 from .row_math import (
     INFINITY,
     MINUS_INFINITY,
+    SIGN_BIT,
     Constants,
     Totals,
     add_classes,
@@ -27,7 +28,6 @@ from .row_math import (
 from .tiles import Tile, is_class
 
 NO_RANK = tl.constexpr(2**31 - 1)
-SIGN_BIT = tl.constexpr(-(2**31))
 
 
 class RunningMax(NamedTuple):
@@ -46,7 +46,7 @@ def empty_partial(width: tl.constexpr, c: Constants) -> Partial:
     zero = tl.full((1, width), 0, c.q.dtype)
     lowest = tl.full((1, width), MINUS_INFINITY, c.q.dtype)
     top = RunningMax(lowest, lowest, tl.full((1, width), NO_RANK, tl.int32))
-    return Partial(top, Totals(zero, zero, zero, zero, zero, zero, zero, zero, zero))
+    return Partial(top, Totals(zero, zero, zero, zero, zero, zero, zero, zero, zero, zero, zero))
 
 
 @triton.jit

@@ -13,12 +13,13 @@ from .row_math import (
     Constants,
     RowGradient,
     Totals,
+    completed,
     finish_row,
     level_of,
     not_null,
     product,
     share_of,
-    with_deficit,
+    state_planes,
     with_pivot_weight,
 )
 from .scaling import RowScales, gradient_of
@@ -34,8 +35,8 @@ def _zero_if_ignored(value: tl.tensor, targets: Targets) -> tl.tensor:
 def _write_sums(
     top: tl.tensor, pivot_level: tl.tensor, t: Totals, rows: Rows, size: tl.tensor, sums: tl.tensor
 ) -> None:
-    planes = (top, pivot_level, t.pivot_weight, t.others, t.mass, t.power, t.deficit, t.distance)
-    planes += (t.plain_mass, t.plain_distance)
+    planes = (top, pivot_level, t.pivot_weight, t.others, t.tail, t.mass, t.top_mass, t.power)
+    planes += (t.complement, t.distance, t.plain_mass, t.plain_distance)
     for plane in tl.static_range(len(planes)):
         store_rows(sums, size * plane, rows, planes[plane])
 
@@ -71,7 +72,7 @@ def finish_rows(
     inputs, outputs = args.inputs, args.outputs
     top, t = partial
     if spec.evenly_smoothed:
-        t = with_deficit(t)
+        t = completed(t, c)
     predicted = top.rank & NO_RANK
     if spec.probabilities:
         pivot, pivot_level = predicted, top.level
@@ -95,9 +96,14 @@ def finish_rows(
     if spec.sums_only:
         _write_sums(top.level, pivot_level, t, mine, inputs.rows, outputs.sums)
     else:
-        planes: tl.constexpr = 4 if spec.soft else 3
+        planes: tl.constexpr = state_planes(spec)
+        saved = (state.shift, state.coefficient, state.pivot_gradient)
+        if spec.soft:
+            saved += (state.power_scale, state.top_share)
+        elif spec.differentiable_entropy:
+            saved += (state.entropy_scale, state.mean_below)
         for plane in tl.static_range(planes):
-            value = _zero_if_ignored(state[plane], targets)
+            value = _zero_if_ignored(saved[plane], targets)
             store_rows(outputs.state, inputs.rows * plane, mine, value)
         tl.store(outputs.state + inputs.rows * planes, inverse, mask=(tile == 0) & writes)
         store_rows(outputs.row_loss, 0, mine, _zero_if_ignored(finished.loss, targets))

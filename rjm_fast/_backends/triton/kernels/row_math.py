@@ -25,6 +25,12 @@ TAYLOR_TERMS = tl.constexpr(tuple(math.log(2) ** k / math.factorial(k) for k in 
 CHEBYSHEV_TERMS = tl.constexpr(
     (0.000114919952, 0.00129163684, 0.00959703512, 0.0554992296, 0.24022609, 0.693147182)
 )
+# Those of tanh(x ln(2) / 2) / x in x**2, as in csrc/cuda/scalar_math.h. They take -inf to -inf.
+TANH_TERMS = tl.constexpr(
+    (1.18123371e-06, -3.16151967e-05, 0.000666027123, -0.0138758618, 0.346573591)
+)
+TANH_SERIES_END = tl.constexpr(1.6)
+SIGN_BIT = tl.constexpr(-(2**31))
 
 
 class Constants(NamedTuple):
@@ -48,9 +54,11 @@ class Totals(NamedTuple):
 
     others: tl.tensor
     moment: tl.tensor
+    tail: tl.tensor
     mass: tl.tensor
+    top_mass: tl.tensor
     power: tl.tensor
-    deficit: tl.tensor
+    complement: tl.tensor
     distance: tl.tensor
     plain_mass: tl.tensor
     plain_distance: tl.tensor
@@ -58,9 +66,22 @@ class Totals(NamedTuple):
 
 
 @triton.constexpr_function
+def has_tail(spec: Specialization) -> bool:
+    """With probability targets the pivot is at the top, and nothing needs the tail."""
+    return (spec.soft or spec.with_moment) and not spec.probabilities
+
+
+@triton.constexpr_function
+def state_planes(spec: Specialization) -> int:
+    return 5 if spec.soft or spec.differentiable_entropy else 3
+
+
+@triton.constexpr_function
 def uses_total(spec: Specialization, field: int) -> bool:
     """Whether the kernel adds up this field of `Totals`."""
-    return (True, spec.with_moment, *[spec.soft] * 4, *[spec.probabilities] * 3)[field]
+    top_mass = spec.soft and not (spec.probabilities or spec.evenly_smoothed)
+    soft = (spec.soft, top_mass, *[spec.soft] * 3)
+    return (True, spec.with_moment, has_tail(spec), *soft, *[spec.probabilities] * 3)[field]
 
 
 class FinishedRow(NamedTuple):
@@ -73,7 +94,10 @@ class RowState(NamedTuple):
     shift: tl.tensor
     coefficient: tl.tensor
     pivot_gradient: tl.tensor
-    power_scale: tl.tensor
+    power_scale: tl.tensor  # these two only with soft targets
+    top_share: tl.tensor
+    entropy_scale: tl.tensor  # and these only with the moment
+    mean_below: tl.tensor
 
 
 class RowGradient(NamedTuple):
@@ -84,6 +108,9 @@ class RowGradient(NamedTuple):
     pivot_gradient: tl.tensor
     power_scale: tl.tensor
     ce_weight: tl.tensor
+    top_share: tl.tensor
+    entropy_scale: tl.tensor
+    mean_below: tl.tensor
     pivot: tl.tensor
     masked: tl.tensor  # the gradient is zero, whatever the row holds
 
@@ -125,14 +152,20 @@ def make_constants(scalars: LossScalars) -> Constants:
 
 
 @triton.jit
+def _polynomial(x: tl.tensor, terms: tl.constexpr, count: tl.constexpr) -> tl.tensor:
+    """It takes the terms' `count`, as Triton 3.6 cannot interpret `len`."""
+    # A bare number given to `fma` would be rounded to float32.
+    value = tl.full(x.shape, terms[0], x.dtype)
+    for k in tl.static_range(1, count):
+        value = tl.fma(value, x, tl.full(x.shape, terms[k], x.dtype))
+    return value
+
+
+@triton.jit
 def exp2_pair(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Return 2**x and 2**x - 1, for x <= 0 or about."""
     terms: tl.constexpr = TAYLOR_TERMS if x.dtype == tl.float64 else CHEBYSHEV_TERMS
-    count: tl.constexpr = 13 if x.dtype == tl.float64 else 6  # Triton 3.6 cannot interpret `len`
-    # A bare number given to `fma` would be rounded to float32.
-    ratio = tl.full(x.shape, terms[0], x.dtype)
-    for k in tl.static_range(1, count):
-        ratio = tl.fma(ratio, x, tl.full(x.shape, terms[k], x.dtype))
+    ratio = _polynomial(x, terms, 13 if x.dtype == tl.float64 else 6)
     power = tl.exp2(x)
     return power, tl.where(x > (-0.5 if x.dtype == tl.float64 else -1.0), ratio * x, power - 1)
 
@@ -156,26 +189,28 @@ def shift_of(top: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _inverse_from_1_to_2(x: tl.tensor) -> tl.tensor:
-    """A division takes nearly twice the instructions, for its care of the extremes."""
-    if x.dtype == tl.float64:
-        inverse = 1 / x
-    else:
-        root = tl.rsqrt(x)
-        rough = root * root
-        inverse = tl.fma(tl.fma(-x, rough, 1.0), rough, rough)  # a step of Newton's method
-    return inverse
-
-
-@triton.jit
 def capped_level(logit: tl.tensor, c: Constants) -> tuple[tl.tensor, tl.tensor]:
-    """Return tanh and its slope, both from exp(-2|x|) to keep their digits at 0 and far out."""
-    decay, decay_less_one = exp2_pair(tl.abs(logit) * c.cap_decay)
-    inverse = _inverse_from_1_to_2(decay_less_one + 2)
-    tail = 2 * decay * inverse
-    size = tl.where(tail < 0.5, 1 - tail, tl.abs(decay_less_one * inverse))
-    level = tl.where(logit < 0, -size, size)
-    return tl.where(logit == MINUS_INFINITY, logit, level), 2 * tail * inverse
+    """Return tanh and its slope, with their digits kept at 0 and far out."""
+    x = logit * -c.cap_decay
+    if logit.dtype == tl.float64:
+        decay, decay_less_one = exp2_pair(-tl.abs(x))
+        inverse = 2 / (decay_less_one + 2)
+        to_one = decay * inverse
+        size = tl.where(to_one < 0.5, 1 - to_one, tl.abs(decay_less_one * inverse * 0.5))
+        level = tl.where(logit == MINUS_INFINITY, logit, tl.where(logit < 0, -size, size))
+    else:
+        decay = tl.exp2(-tl.abs(x))
+        # A division would take nearly twice the instructions, for its care of the extremes.
+        mean = tl.fma(decay, 0.5, 0.5)
+        root = tl.rsqrt(mean)
+        rough = root * root
+        inverse = tl.fma(tl.fma(-mean, rough, 1.0), rough, rough)  # Newton's method
+        to_one = decay * inverse
+        sign = x.to(tl.int32, bitcast=True) & SIGN_BIT
+        far = ((1 - to_one).to(tl.int32, bitcast=True) | sign).to(tl.float32, bitcast=True)
+        near = _polynomial(x * x, TANH_TERMS, 5) * x
+        level = tl.where((tl.abs(x) < TANH_SERIES_END) | (logit == MINUS_INFINITY), near, far)
+    return level, to_one * inverse
 
 
 @triton.jit
@@ -216,83 +251,113 @@ def add_classes(
     spec: tl.constexpr,
 ) -> Totals:
     """Add a tile of classes, whose levels lie so far `below` the shift."""
-    others, moment, mass, power, deficit, distance, plain_mass, plain_distance, pivot_weight = t
+    others, moment, tail, mass, top_mass = t.others, t.moment, t.tail, t.mass, t.top_mass
+    power, complement, distance = t.power, t.complement, t.distance
+    plain_mass, plain_distance, pivot_weight = t.plain_mass, t.plain_distance, t.pivot_weight
     added = share & ~is_pivot if spec.evenly_smoothed else ~is_pivot
-    away = tl.where(added, below, INFINITY)
+    away = tl.where(added & (below != 0) if spec.evenly_smoothed else added, below, INFINITY)
     exp = tl.exp2(away * c.decay)
     if spec.with_moment:  # first, so that `away` need not stay in registers across a barrier
         moment = _add(moment, product(exp, away))
-    others = _add(others, exp)
     if spec.evenly_smoothed:
+        below_top = reduce_like(exp, tl.sum, tail)
+        tail += below_top
+        others += below_top + reduce_like(tl.where(added & (below == 0), 1.0, 0.0), tl.sum, others)
         mass += reduce_like(tl.where(added, 1.0, 0.0), tl.sum, mass) * c.spread
         power += reduce_like(tl.exp2(away * c.q_decay), tl.sum, power) * c.spread
         distance = _add(distance, tl.where(added, below * c.spread, 0.0))
-    elif spec.soft:
+    else:
+        others = _add(others, exp)
+        if has_tail(spec):
+            tail = _add(tail, tl.where(below == 0, 0.0, exp))
+    if spec.soft and not spec.evenly_smoothed:
         soft_share = tl.where(is_pivot, 0.0, share)
+        if not spec.probabilities:
+            top_mass = _add(top_mass, tl.where(below == 0, soft_share, 0.0))
+            soft_share = tl.where(below == 0, 0.0, soft_share)
         factor, factor_less_one = exp2_pair(below * c.q_decay)
         kept = reduce_like(soft_share * factor, tl.sum, power)
         lost = -reduce_like(soft_share * factor_less_one, tl.sum, power)
         # Not a sum of the shares: one that depends on no load, Triton may redo in a single thread.
         mass += kept + lost
         power += kept
-        deficit += lost
+        complement += lost
         distance = _add(distance, product(soft_share, below))
     if spec.probabilities:
         plain_mass = _add(plain_mass, probability)
         plain_distance = _add(plain_distance, product(probability, below))
         pivot_weight = _add(pivot_weight, tl.where(is_pivot, share, 0.0))
-    return Totals(
-        others, moment, mass, power, deficit, distance, plain_mass, plain_distance, pivot_weight
-    )
+    soft = (mass, top_mass, power, complement, distance)
+    return Totals(others, moment, tail, *soft, plain_mass, plain_distance, pivot_weight)
 
 
 @triton.jit
 def release_pivot(t: Totals, released: tl.tensor) -> Totals:
     """Where `released`, add the pivot as an ordinary class. Its level must be the shift."""
     weight = tl.where(released, t.pivot_weight, 0.0)
-    return Totals(
-        tl.where(released, t.others + 1, t.others),
-        t.moment,
-        t.mass + weight,
-        t.power + weight,
-        t.deficit,
-        t.distance,
-        t.plain_mass,
-        t.plain_distance,
-        tl.where(released, 0.0, t.pivot_weight),
-    )
+    others = tl.where(released, t.others + 1, t.others)
+    soft = (t.mass + weight, t.top_mass, t.power + weight, t.complement, t.distance)
+    kept = tl.where(released, 0.0, t.pivot_weight)
+    return Totals(others, t.moment, t.tail, *soft, t.plain_mass, t.plain_distance, kept)
 
 
 @triton.jit
-def with_deficit(t: Totals) -> Totals:
-    """Evenly smoothed classes are added without it."""
-    return Totals(t[0], t[1], t.mass, t.power, t.mass - t.power, t[5], t[6], t[7], t[8])
+def _even_top_mass(t: Totals, c: Constants) -> tl.tensor:
+    return (t.others - t.tail) * c.spread
+
+
+@triton.jit
+def completed(t: Totals, c: Constants) -> Totals:
+    """Evenly smoothed classes are added with no complement, and with the top's share in `mass`."""
+    top_mass = _even_top_mass(t, c)
+    mass = t.mass - top_mass
+    soft = (mass, top_mass, t.power, mass - t.power, t.distance)
+    return Totals(t.others, t.moment, t.tail, *soft, t.plain_mass, t.plain_distance, t.pivot_weight)
 
 
 @triton.jit
 def with_pivot_weight(t: Totals, pivot_weight: tl.tensor) -> Totals:
-    return Totals(t[0], t[1], t[2], t[3], t[4], t[5], t[6], t[7], pivot_weight)
+    return Totals(t[0], t[1], t[2], t[3], t[4], t[5], t[6], t[7], t[8], t[9], pivot_weight)
 
 
 @triton.jit
 def raise_shift(t: Totals, rise: tl.tensor, c: Constants, spec: tl.constexpr) -> Totals:
     """Make the sums relative to a shift that is `rise` higher: +inf after masked classes alone."""
-    others, moment, mass, power, deficit, distance, plain_mass, plain_distance, pivot_weight = t
+    moment, tail, mass, top_mass = t.moment, t.tail, t.mass, t.top_mass
+    power, complement, distance, plain_distance = (
+        t.power,
+        t.complement,
+        t.distance,
+        t.plain_distance,
+    )
     decay = tl.exp2(rise * c.decay)
     if spec.with_moment:
-        moment = tl.fma(others, product(decay, rise), moment * decay)
-    others *= decay
+        moment = tl.fma(t.others, product(decay, rise), moment * decay)
+    others = t.others * decay
+    if has_tail(spec):
+        tail = tl.where(rise == 0, tail, others)
+    if spec.evenly_smoothed:
+        power += tl.where(rise == 0, 0.0, _even_top_mass(t, c))
+    elif spec.soft and not spec.probabilities:
+        overtaken = tl.where(rise == 0, 0.0, top_mass)
+        top_mass -= overtaken
+        mass += overtaken
+        power += overtaken
     if spec.soft:
         factor, factor_less_one = exp2_pair(rise * c.q_decay)
         if not spec.evenly_smoothed:
-            deficit -= power * factor_less_one
+            complement -= power * factor_less_one
         power *= factor
         distance += product(mass, rise)
     if spec.probabilities:
-        plain_distance += product(plain_mass, rise)
-    return Totals(
-        others, moment, mass, power, deficit, distance, plain_mass, plain_distance, pivot_weight
-    )
+        plain_distance += product(t.plain_mass, rise)
+    soft = (mass, top_mass, power, complement, distance)
+    return Totals(others, moment, tail, *soft, t.plain_mass, plain_distance, t.pivot_weight)
+
+
+@triton.jit
+def _log_total(excess: tl.tensor, total: tl.tensor) -> tl.tensor:
+    return tl.where(total > 0, log1p(excess), float("nan"))
 
 
 @triton.jit
@@ -305,45 +370,64 @@ def finish_row(
     pivot_exp, pivot_exp_less_one = exp2_pair(below * c.decay)
     total = t.others + pivot_exp
     inverse = 1 / total
-    log_sum = tl.where(total > 0, log1p(t.others + pivot_exp_less_one), float("nan"))
+    tail, excess = t.tail + pivot_exp, t.others + pivot_exp_less_one
+    # Where one class is alone at the top and is not the pivot, only the tail has the digits.
+    is_alone = (tail < 0.5) & (total < 1.5)
+    log_sum_by_tail = _log_total(tl.where(is_alone, tail, excess), total)
+    log_sum = log_sum_by_tail if spec.soft else _log_total(excess, total)
     nll = tl.fma(below, c.unit, log_sum)
     logsumexp = tl.fma(shift, c.unit, log_sum)
-    z_pull = c.z_loss * logsumexp
-    entropy = log_sum
-    if spec.with_moment:
-        entropy += (t.moment + product(pivot_exp, below)) * inverse * c.unit
+    z_term = c.z_loss * logsumexp
+    mean_below = (t.moment + product(pivot_exp, below)) * inverse
+    entropy = tl.fma(mean_below, c.unit, log_sum_by_tail)
 
     minus_q_log2 = c.q * MINUS_LOG2_E
     pivot_power, pivot_power_less_one = exp2_pair(nll * minus_q_log2)
-    pivot_pull = t.pivot_weight * (pivot_power * c.half + c.ce_weight)
-    deficit = -t.pivot_weight * pivot_power_less_one
+    pivot_term = t.pivot_weight * (pivot_power * c.half + c.ce_weight)
+    complement = -t.pivot_weight * pivot_power_less_one
     cross = product(t.pivot_weight, nll)
     mass = t.pivot_weight
-    rest = z_pull + z_pull
-    power_scale = shift  # read only with soft targets
+    rest = z_term + z_term
+    rest_in_coefficient = rest
+    power_scale, top_share = shift, shift
     if spec.soft:
         power, power_less_one = exp2_pair(log_sum * minus_q_log2)
         power_scale = power * c.half
-        deficit += t.deficit - t.power * power_less_one
-        cross += t.distance * c.unit + t.mass * log_sum
-        mass += t.mass
-        rest += t.power * power_scale + c.ce_weight * t.mass
+        complement += t.complement - (t.power + t.top_mass) * power_less_one
+        cross += t.distance * c.unit + (t.mass + t.top_mass) * log_sum
+        mass += t.mass + t.top_mass
+
+        per_top_share = power_scale + c.ce_weight
+        rest_below = rest + (t.power * power_scale + c.ce_weight * t.mass)
+        rest = rest_below + t.top_mass * per_top_share
+        # The top's term cancels if the tail is small, and all classes at the top have one share.
+        cancels = is_alone if spec.weighted else tail < 0.5
+        top_share = tl.where(cancels, t.top_mass if spec.weighted else c.spread, 0.0)
+        rest_in_coefficient = tl.where(cancels, rest_below - top_share * per_top_share * tail, rest)
     if spec.probabilities:
         nll = t.plain_distance * c.unit + t.plain_mass * log_sum
-    # Where q * log p is so small that the deficit may have underflowed, the limit is exact.
+    # Where q * log p is so small that the complement may have underflowed, the limit is exact.
     at_limit = tl.abs(cross * c.q) < tl.abs(mass) * tl.where(c.q < 1e-10, 1e-24, 0.0)
-    bounded = tl.where(at_limit, cross * c.half, deficit * (c.half / c.q))
-    loss = bounded + (z_pull * logsumexp + product(c.ce_weight, cross))
-    pivot_gradient = (pivot_exp * rest - pivot_pull * t.others) * inverse
-    state = RowState(shift, (pivot_pull + rest) * inverse, pivot_gradient, power_scale)
+    bounded = tl.where(at_limit, cross * c.half, complement * (c.half / c.q))
+    loss = bounded + (z_term * logsumexp + product(c.ce_weight, cross))
+    pivot_gradient = (pivot_exp * rest - pivot_term * t.others) * inverse
+    coefficient = (pivot_term + rest_in_coefficient) * inverse
+    state = RowState(
+        shift, coefficient, pivot_gradient, power_scale, top_share, c.unit * inverse, mean_below
+    )
     return FinishedRow(loss, nll, entropy), state
 
 
 @triton.jit
 def scale_state(
-    state: RowState, factor: tl.tensor, pivot: tl.tensor, masked: tl.tensor, c: Constants
+    state: RowState,
+    factor: tl.tensor,
+    entropy_factor: tl.tensor,
+    pivot: tl.tensor,
+    masked: tl.tensor,
+    c: Constants,
 ) -> RowGradient:
-    """`factor` is what multiplies the row's loss."""
+    """`factor` is what multiplies the row's loss, and `entropy_factor` its entropy."""
     factor *= c.logit_scale
     return RowGradient(
         tl.where(masked, 0.0, state.shift),
@@ -351,6 +435,9 @@ def scale_state(
         tl.where(masked, 0.0, state.pivot_gradient * factor),
         tl.where(masked, 0.0, state.power_scale * factor),
         tl.where(masked, 0.0, c.ce_weight * factor),
+        tl.where(masked, 0.0, state.top_share),
+        tl.where(masked, 0.0, state.entropy_scale * c.logit_scale * entropy_factor),
+        tl.where(masked, 0.0, state.mean_below),
         # Comparing with the same pivot as the sums did, the compiler would store every outcome,
         # which costs more than comparing again.
         tl.where(masked, -1, pivot),
@@ -372,17 +459,23 @@ def class_gradient(
         level, slope = capped_level(logit, c)
     below = row.shift - level
     exp = tl.exp2(below * c.decay)
-    if spec.evenly_smoothed:
-        pull = tl.fma(
-            tl.exp2(below * c.q_decay), row.power_scale * c.spread, row.ce_weight * c.spread
+    if spec.soft:
+        # At the top `term` and `top_term` have the same bits.
+        power = tl.exp2(below * c.q_decay)
+        if spec.evenly_smoothed:
+            term = tl.fma(power, row.power_scale * c.spread, row.ce_weight * c.spread)
+            top_term = row.power_scale * row.top_share + row.ce_weight * row.top_share
+        else:
+            term = share * tl.fma(power, row.power_scale, row.ce_weight)
+            top_term = row.top_share * (row.power_scale + row.ce_weight)
+        value = tl.fma(
+            exp, row.coefficient, -term if spec.probabilities else tl.fma(exp, top_term, -term)
         )
-        value = tl.fma(exp, row.coefficient, -pull)
-    elif spec.soft:
-        pull = share * tl.fma(tl.exp2(below * c.q_decay), row.power_scale, row.ce_weight)
-        value = tl.fma(exp, row.coefficient, -pull)
     else:
         value = exp * row.coefficient
     value = tl.where(is_pivot, row.pivot_gradient, value)
+    if spec.with_entropy_gradient:
+        value = tl.fma(product(exp, below - row.mean_below), row.entropy_scale, value)
     if spec.capped:
         value *= slope
     # A long row that is masked is not read, so its factors of 0 meet no NaN.

@@ -15,6 +15,7 @@ from .row_math import Constants, RowGradient, RowState, not_null, scale_state
 class RowScales(NamedTuple):
     sample_weight: tl.tensor
     grad_output: tl.tensor
+    entropy_grad_output: tl.tensor  # read only if there is one
 
 
 @triton.jit
@@ -24,13 +25,16 @@ def read_sample_weight(rows: Rows, scaling: Scaling) -> tl.tensor:
 
 
 @triton.jit
-def read_scales(rows: Rows, scaling: Scaling) -> RowScales:
+def read_scales(rows: Rows, scaling: Scaling, spec: tl.constexpr) -> RowScales:
     grad_output = tl.load(
         scaling.grad_output_at + rows.number * scaling.grad_output_stride,
         mask=rows.exists & not_null(scaling.grad_output_at),
         other=scaling.grad_output,
     )
-    return RowScales(read_sample_weight(rows, scaling), grad_output)
+    of_entropy = grad_output
+    if spec.with_entropy_gradient:
+        of_entropy = tl.load(scaling.entropy_grad_output_at + rows.number, rows.exists, 0.0)
+    return RowScales(read_sample_weight(rows, scaling), grad_output, of_entropy)
 
 
 @triton.jit
@@ -46,4 +50,4 @@ def gradient_of(
     factor = scales.grad_output * inverse_divisor * scales.sample_weight
     # Not with `&`, which the interpreter cannot apply to a tensor and a comparison of two floats.
     masked = tl.where(inverse_divisor != 0, tl.where(counted, scales.sample_weight, 0.0), 0.0) == 0
-    return scale_state(state, factor, pivot, masked, c)
+    return scale_state(state, factor, scales.entropy_grad_output, pivot, masked, c)

@@ -102,7 +102,7 @@ def rjm_split_k(args: KernelArguments, spec: tl.constexpr) -> None:
     targets = targets_of(rows, inputs, spec)
     at = args.workspace.partials + grid.splits * inputs.rows * PIVOT_PLANE + rows.number
     pivot_logit = tl.load(at, mask=rows.exists, other=0.0)
-    scales = read_scales(rows, args.scaling)
+    scales = read_scales(rows, args.scaling, spec)
     partial = _combine_splits(rows, args, c, spec)
     row = finish_rows(partial, pivot_logit, targets, scales, rows, tile, split == 0, args, c, spec)
     if not spec.sums_only and not_null(args.outputs.grad.base):

@@ -37,7 +37,7 @@ def rows_to_read(
     wanted = rows.exists
     if spec.column_partials and not spec.predicts:
         weight = read_sample_weight(rows, args.scaling)
-        weight = tl.where(not_null(args.outputs.row_loss), 1.0, weight)
+        weight = tl.where(not_null(args.outputs.row_loss) | spec.with_moment, 1.0, weight)
         wanted = tl.where(targets.counted, weight, 0.0) != 0
     return wanted
 
@@ -100,7 +100,7 @@ def rjm_streamed(args: KernelArguments, spec: tl.constexpr) -> None:
     wanted = rows_to_read(targets, rows, args, spec)
     pivot_logit = read_pivot(targets, wanted, rows, args.inputs, spec)
     partial = accumulate_split(split, targets.pivot, wanted, rows, args, c, spec)
-    scales = read_scales(rows, args.scaling)  # only now, as the loop has no registers to spare
+    scales = read_scales(rows, args.scaling, spec)  # only now: the loop has no registers to spare
     row = finish_rows(partial, pivot_logit, targets, scales, rows, tile, True, args, c, spec)
     if not spec.sums_only and not_null(args.outputs.grad.base):
         write_split(split, row, rows, args, c, spec)
