@@ -31,6 +31,7 @@ def threads():
         ((90, 50257), torch.float32),
         ((8500, 1001), torch.bfloat16),
         ((42001, 101), torch.float32),
+        ((420001, 10), torch.float32),
         ((4, 21, 230, 232), torch.float32),
     ],
     ids=str,

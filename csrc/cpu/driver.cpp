@@ -4,6 +4,8 @@
 #include <atomic>
 #include <limits>
 
+#include "packing.h"
+
 namespace rjm {
 namespace {
 
@@ -55,17 +57,23 @@ bool streams_gradient(const Call& call) {
          row_count(call) * call.classes * element_bytes(call.dtype) >= kStreamFromBytes;
 }
 
-double run_task(const Kernel& kernel, Task task) {
-  const Scratch scratch = new_scratch(kernel.scratch_bytes(task.call));
-  task.scratch = scratch.get();
-  return kernel.run(task);
+double run_task(const Kernel& kernel, const Task& whole) {
+  Scratch scratch;
+  const auto run = [&](Task task) {
+    if (scratch == nullptr) scratch = new_scratch(kernel.scratch_bytes(task.call));
+    task.scratch = scratch.get();
+    return kernel.run(task);
+  };
+  return suits_packing(whole.call) ? run_packed(whole, run) : run(whole);
 }
 
 double share_out_rows(const Call& call, const Kernel& kernel, ParallelFor parallel_for,
                       double inverse_divisor) {
   // Whole cache lines of rows, where rows are short enough for that to matter.
   const int64_t rows = kLogitsPerTask / call.classes;
-  const int64_t rows_per_task = rows >= 32 ? rows - rows % 32 : std::max<int64_t>(rows, 1);
+  const int64_t fewest =
+      interleaves_rows(call.logit_strides) && !suits_packing(call) ? kRowsPerTile : 1;
+  const int64_t rows_per_task = rows >= 32 ? rows - rows % 32 : std::max(rows, fewest);
   const bool streams = streams_gradient(call);
   return parallel_sum(
       parallel_for, row_count(call), rows_per_task, [&](int64_t begin, int64_t end) {
@@ -132,17 +140,23 @@ double share_out_classes(const Call& call, const Kernel& kernel, ParallelFor par
 }
 
 // The pool tells its size only by how many ranges it cuts work into.
-bool has_more_threads_than(ParallelFor parallel_for, int64_t rows) {
+bool has_more_threads_than(ParallelFor parallel_for, int64_t count) {
   const double ranges =
-      parallel_sum(parallel_for, rows + 1, 1, [](int64_t, int64_t) { return 1.0; });
-  return ranges > static_cast<double>(rows);
+      parallel_sum(parallel_for, count + 1, 1, [](int64_t, int64_t) { return 1.0; });
+  return ranges > static_cast<double>(count);
+}
+
+// Whether there are too few rows to go round. Interleaved rows go round a tile at a time.
+bool suits_split_k(const Call& call, ParallelFor parallel_for) {
+  const bool interleaved = interleaves_rows(call.logit_strides);
+  const int64_t shares = row_count(call) / (interleaved ? kRowsPerTile : 1);
+  return call.classes >= (interleaved ? 2 : kFewestShards) * kShardClasses &&
+         shares < kMostThreads && has_more_threads_than(parallel_for, shares);
 }
 
 template <class Real>
 double run_rows(Call call, const Kernel& kernel, ParallelFor parallel_for, double inverse_divisor) {
-  const int64_t rows = row_count(call);
-  if (call.classes < kFewestShards * kShardClasses || rows >= kMostThreads ||
-      !has_more_threads_than(parallel_for, rows)) {
+  if (!suits_split_k(call, parallel_for)) {
     return share_out_rows(call, kernel, parallel_for, inverse_divisor);
   }
   std::vector<Real> state;

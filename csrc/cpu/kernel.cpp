@@ -1,6 +1,7 @@
 // Picks the kernel for a call. Built once for each instruction set.
 #include "kernel.h"
 
+#include "few_classes.h"
 #include "merge.h"
 #include "row_tiles.h"
 #include "short_rows.h"
@@ -22,6 +23,7 @@ constexpr Instance instance_of() {
 template <class T, bool Soft, bool Capped>
 Instance pick_layout(const Call& call) {
   if constexpr (!Soft && !Capped && sizeof(RealOf<T>) == sizeof(float)) {
+    if (suits_few_classes(call)) return instance_of<FewClasses>();
     if (suits_short_rows(call)) return instance_of<ShortRows<T>>();
   }
   return suits_wide_rows(call) ? instance_of<WideRows<T, Soft, Capped>>()

@@ -13,6 +13,19 @@ constexpr int64_t element_bytes(DType dtype) {
   return dtype == DType::kFloat64 ? 8 : dtype == DType::kFloat32 ? 4 : 2;
 }
 
+RJM_INLINE int64_t row_offset(const Call& call, const Strides& strides, int64_t row) {
+  if (call.outer == 1) return row * strides.inner;
+  return row / call.inner * strides.outer + row % call.inner * strides.inner;
+}
+
+// A wide row must hold a whole band, and be long enough to pay for the work on its ends. The more
+// a class costs, the sooner it does.
+constexpr int64_t kFewestWideClasses = 64;
+
+RJM_INLINE bool has_wide_rows(const Call& call) {
+  return call.classes >= kFewestWideClasses * (3 - is_soft(call) - (call.dtype == DType::kFloat64));
+}
+
 // One thread's part of a call. Targets are already known to be in range.
 struct Task {
   const Call& call;

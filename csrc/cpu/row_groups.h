@@ -10,11 +10,6 @@ namespace {
 // In place of a pivot's class.
 constexpr int kInAnotherShard = -1, kIgnored = -2;
 
-RJM_INLINE int64_t row_offset(const Call& call, const Strides& strides, int64_t row) {
-  if (call.outer == 1) return row * strides.inner;
-  return row / call.inner * strides.outer + row % call.inner * strides.inner;
-}
-
 template <class Real, int N, bool Soft>
 class RowGroups {
  public:

@@ -11,7 +11,7 @@ namespace rjm {
 namespace {
 
 struct TileShape {
-  static constexpr int kMostRows = 256, kMostClasses = 512;
+  static constexpr int kMostRows = kMostTileRows, kMostClasses = 512;
   int rows, classes;
   int64_t pitch;
 

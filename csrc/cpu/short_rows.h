@@ -6,24 +6,21 @@
 // by the next row when the gradient is staged. From there it goes to memory in whole vectors.
 #pragma once
 
-#include "row_groups.h"
-#include "transpose.h"
+#include "few_classes.h"
 
 namespace rjm {
 namespace {
 
-// With fewer classes too many lanes idle, and the tiles are faster. With more, the wide rows are.
-constexpr int64_t kFewestShortClasses = 11, kMostShortClasses = 191;
+// With more classes, the wide rows are faster.
+constexpr int64_t kMostShortClasses = 191;
 
 inline bool suits_short_rows(const Call& call) {
-  const auto dense = [&](const Strides& s) { return s.classes == 1 && s.inner == call.classes; };
   // Forward goes with the single step, so that both give the same bits.
   if (call.stage == Stage::kBackward ? call.entropy_grad_output != nullptr
                                      : call.differentiable_entropy)
     return false;
-  return call.classes >= kFewestShortClasses && call.classes <= kMostShortClasses &&
-         call.outer == 1 && dense(call.logit_strides) &&
-         (call.grad == nullptr || dense(call.grad_strides));
+  return call.classes > kMostFewClasses && call.classes <= kMostShortClasses &&
+         has_dense_rows(call);
 }
 
 template <class T>
@@ -264,19 +261,7 @@ class ShortRows {
   // Writes the staged gradient. It waits for the next group, since loads are slow to see a
   // patchwork of recent stores.
   RJM_INLINE void drain() {
-    T* const grad = staged_for_;
-    const float* const staged = staged_;
-    const int64_t count = staged_count_, whole = count - count % V::kSize;
-    int64_t c = 0;
-    if (stream_ && reinterpret_cast<uintptr_t>(grad) % kLineBytes == 0) {
-      for (; c < whole; c += V::kSize) store_band<true>(grad + c, load_band<4>(staged + c));
-    }
-    for (; c + kRows <= count; c += kRows) {
-      prefetch<kRows>(grad + c, kPrefetchBytes);
-      store_band(grad + c, load_band<2>(staged + c));
-    }
-    const int rest = static_cast<int>(count - c);
-    if (rest > 0) store_lanes(grad + c, load_lanes<2>(staged + c, rest), 0, rest);
+    write_adjacent(staged_for_, staged_, staged_count_, stream_);
     staged_count_ = 0;
   }
 

@@ -2,6 +2,7 @@
 // rows of one class are adjacent.
 #pragma once
 
+#include "kernel.h"
 #include "transpose.h"
 
 namespace rjm {
@@ -53,6 +54,35 @@ RJM_INLINE void store_quads(T* to, int64_t stride, Floats values) {
   }
 }
 
+// Whether the logits, and any gradient, are one run of whole rows.
+inline bool has_dense_rows(const Call& call) {
+  const auto dense = [&](const Strides& s) { return s.classes == 1 && s.inner == call.classes; };
+  return call.outer == 1 && dense(call.logit_strides) &&
+         (call.grad == nullptr || dense(call.grad_strides));
+}
+
+// Writes adjacent elements. It streams only a run that starts on a cache line.
+template <class T>
+RJM_INLINE void write_adjacent(T* to, const float* from, int64_t count, bool stream) {
+  constexpr int two = 2 * kLanes<float>;
+  int64_t c = 0;
+  if (stream && reinterpret_cast<uintptr_t>(to) % kLineBytes == 0) {
+    for (const int64_t end = count - count % (2 * two); c < end; c += 2 * two) {
+      store_band<true>(to + c, load_band<4>(from + c));
+    }
+  }
+  for (; c + two <= count; c += two) {
+    prefetch<two>(to + c, kPrefetchBytes);
+    store_band(to + c, load_band<2>(from + c));
+  }
+  const int rest = static_cast<int>(count - c);
+  if (rest > 0) store_lanes(to + c, load_lanes<2>(from + c, rest), 0, rest);
+}
+
+constexpr int kMostTileRows = 256;
+
+#define RJM_EACH_ELEMENT(count) _Pragma("GCC unroll 4") for (int i = 0; i < count; ++i)
+
 struct TileBlock {
   int64_t first_row, first_class;
   int rows, classes;
@@ -79,6 +109,32 @@ RJM_INLINE int transposable_rows(const Strides& strides, int classes, int rows) 
   return suits ? rows - rows % kLanes<float> : 0;
 }
 
+// These two move up to kMostTileRows elements that lie `step` apart, and may touch a vector more
+// of the tile. Vectors and elements take a pass each, since a vector load is slow to see a
+// patchwork of recent stores.
+template <class T>
+RJM_INLINE void read_each(const T* from, int64_t step, int count, RealOf<T>* tile) {
+  if constexpr (sizeof(T) == 2) {
+    T gathered[kMostTileRows + kLanes<float>];
+    store(gathered + count - count % kLanes<float>, Floats{});
+    RJM_EACH_ELEMENT(count) gathered[i] = from[i * step];
+    for (int i = 0; i < count; i += kLanes<float>) store(tile + i, load(gathered + i));
+  } else {
+    RJM_EACH_ELEMENT(count) tile[i] = from[i * step];
+  }
+}
+
+template <class T>
+RJM_INLINE void write_each(T* to, int64_t step, int count, const RealOf<T>* tile) {
+  if constexpr (sizeof(T) == 2) {
+    T narrowed[kMostTileRows];
+    for (int i = 0; i < count; i += kLanes<float>) store(narrowed + i, load(tile + i));
+    RJM_EACH_ELEMENT(count) to[i * step] = narrowed[i];
+  } else {
+    RJM_EACH_ELEMENT(count) to[i * step] = tile[i];
+  }
+}
+
 template <class T>
 void gather(const Call& call, const T* tensor, const Strides strides, const TileBlock block,
             RealOf<T>* tile) {
@@ -103,9 +159,7 @@ void gather(const Call& call, const T* tensor, const Strides strides, const Tile
       RealOf<T>* to = tile + c * block.pitch + at;
       int row = transposed;
       for (; step == 1 && row + width <= rows; row += width) store(to + row, load(plane + row));
-      for (; row < rows; row += width) {
-        store(to + row, load_some(plane + row * step, lesser(width, rows - row), step));
-      }
+      read_each(plane + row * step, step, rows - row, to + row);
     }
   });
 }
@@ -139,9 +193,7 @@ void scatter(const Call& call, T* tensor, const Strides strides, const TileBlock
         }
       }
       for (; step == 1 && row + width <= rows; row += width) store(plane + row, load(from + row));
-      for (; row < rows; row += width) {
-        store_some(plane + row * step, load(from + row), lesser(width, rows - row), step);
-      }
+      write_each(plane + row * step, step, rows - row, from + row);
     }
   });
 }

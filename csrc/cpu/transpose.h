@@ -26,6 +26,33 @@ RJM_INLINE void transpose_quads(Floats (&v)[4]) {
   v[3] = interleave<2, 2>(high01, high23, lanes);
 }
 
+// Each quad takes its lanes A and B from a, and C and D from b: one instruction on x86.
+template <int A, int B, int C, int D, int... Lane>
+RJM_INLINE Floats two_of_each(Floats a, Floats b, LaneList<Lane...>) {
+  constexpr int picks[] = {A, B, C + kLanes<float>, D + kLanes<float>};
+  return shuffle<(Lane / 4 * 4 + picks[Lane % 4])...>(a, b);
+}
+
+// Each quad takes four elements, numbered through the same quad of v[0], v[1] and so on.
+template <int A, int B, int C, int D>
+RJM_INLINE Floats pick_four(const Floats* v) {
+  const AllLanes<kLanes<float>> lanes;
+  return two_of_each<0, 2, 0, 2>(two_of_each<A % 4, A % 4, B % 4, B % 4>(v[A / 4], v[B / 4], lanes),
+                                 two_of_each<C % 4, C % 4, D % 4, D % 4>(v[C / 4], v[D / 4], lanes),
+                                 lanes);
+}
+
+// Transposes the matrices that run, row by row, through the same quad of from[0], from[1] and so
+// on.
+template <int Rows, int Columns, int... Vector>
+RJM_INLINE void transpose(const Floats* from, Floats* to, LaneList<Vector...>) {
+  static_assert(Rows * Columns == 4 * sizeof...(Vector));
+  constexpr auto source = [](int at) { return at % Rows * Columns + at / Rows; };
+  ((to[Vector] = pick_four<source(4 * Vector), source(4 * Vector + 1), source(4 * Vector + 2),
+                           source(4 * Vector + 3)>(from)),
+   ...);
+}
+
 constexpr int kQuads = kLanes<float> / 4;
 
 // Combines the lanes within each quad of four vectors. Lane k of each quad has vector k's result.

@@ -11,12 +11,8 @@
 namespace rjm {
 namespace {
 
-// Below this the other kernels are faster. Every load is a whole band inside the row, so it must
-// hold one.
-constexpr int64_t kFewestWideClasses = 192;
-
 inline bool suits_wide_rows(const Call& call) {
-  return call.classes >= kFewestWideClasses && call.logit_strides.classes == 1 &&
+  return has_wide_rows(call) && call.logit_strides.classes == 1 &&
          (call.grad == nullptr || call.grad_strides.classes == 1) &&
          (call.probabilities == nullptr || call.probability_strides.classes == 1);
 }
