@@ -5,6 +5,7 @@ It knows nothing of autograd. A batch that fits is one chunk, and then nothing i
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,9 +16,10 @@ from torch import Tensor
 from .._backends import counting
 from .._backends.distillation import DistillationOptions
 from .._backends.interface import Backend, Extras, Launch, Result, Stage, real_dtype
+from .._core import checks
 from . import products
-from .layer import STUDENT, Layer, Part, check_layer, pitch_of, take
-from .row_losses import Labels, RowLoss, active_rows, check_labels, check_teacher
+from .layer import STUDENT, Layer, Part, as_layer, check_layer, pitch_of, take
+from .row_losses import Labels, RowLoss, active_rows, as_labels, as_teacher, check_labels, check_teacher
 
 if TYPE_CHECKING:
     from .._parallel.sharded import Shard
@@ -30,6 +32,8 @@ _FEWEST_ROWS = 128  # with more classes than that leaves room for, the default g
 # On a CPU, the products of a narrower or smaller head cost less than gathering the rows would.
 _NARROW_CLASSES = 32
 _SMALL_MULTIPLY_ADDS = 1 << 19
+
+_FORWARD, _STEP = Stage.FORWARD, Stage.STEP  # an enum is slow to read
 
 
 class Settings(NamedTuple):
@@ -46,7 +50,7 @@ class Head(NamedTuple):
     settings: Settings
     # The layer's, or the most that a rank has: every rank must make the same choices.
     classes: int
-    shard: Shard | None = None
+    shard: Shard | None
 
     def with_divisor(self, divisor: float | Tensor) -> Head:
         options: Any = self.loss.options._replace(divisor=divisor)
@@ -59,13 +63,28 @@ class Head(NamedTuple):
 
 def check_head(tensors: Mapping[str, Tensor], options: Any, settings: Settings) -> Head:
     """Return the head of the user's dense tensors. It is traceable, and runs again in backward."""
-    layer = check_layer(tensors, STUDENT, settings.autocast_dtype)
+    input = tensors["input"]
+    check_layer(tensors, STUDENT, settings.autocast_dtype)
+    if type(options) is DistillationOptions:
+        check_teacher(tensors, options, settings.autocast_dtype)
+    else:
+        check_labels(tensors, options)
+    if "sample_weight" in tensors:
+        checks.check_sample_weight(tensors["sample_weight"], input.shape[:-1], input)
+    return as_head(tensors, options, settings, None)
+
+
+def as_head(
+    tensors: Mapping[str, Tensor], options: Any, settings: Settings, shard: Shard | None
+) -> Head:
+    """Do as `check_head`, for tensors like some that have passed it."""
+    layer = as_layer(tensors, STUDENT, settings.autocast_dtype)
     loss: RowLoss
     if type(options) is DistillationOptions:
-        loss = check_teacher(tensors, options, layer, settings.autocast_dtype)
+        loss = as_teacher(tensors, options, layer.dtype, settings.autocast_dtype)
     else:
-        loss = check_labels(tensors, options, layer)
-    return Head(layer, loss, settings, layer.weight.shape[0])
+        loss = as_labels(tensors, options, layer.dtype)
+    return Head(layer, loss, settings, shard.widest if shard else layer.weight.shape[0], shard)
 
 
 def _chunk_rows(head: Head) -> int:
@@ -82,6 +101,21 @@ def _chunk_rows(head: Head) -> int:
     return rows - rows % 16 if rows > 128 else rows or 1
 
 
+class Limits(NamedTuple):
+    """What follows from the sizes of the weights, in rows."""
+
+    chunk: int
+    skipping: float  # a batch of fewer is not worth looking through for rows to leave out
+
+
+def limits_of(head: Head) -> Limits:
+    chunk, (_, weight, *_), classes = _chunk_rows(head), head.layer, head.classes
+    if not head.settings.skip_ignored or (weight.is_cpu and classes <= _NARROW_CLASSES):
+        return Limits(chunk, math.inf)
+    small = _SMALL_MULTIPLY_ADDS / max(classes * weight.shape[1], 1) if weight.is_cpu else 0
+    return Limits(chunk, min(small, chunk + 1))
+
+
 class Rows(NamedTuple):
     """Those that the chunks visit."""
 
@@ -91,34 +125,30 @@ class Rows(NamedTuple):
     visited: Tensor | None = None  # None is all of the batch
 
     def split(self) -> tuple[int, Sequence[Part]]:
-        """Return the size and the parts of the fewest chunks of nearly equal size; at least one."""
+        """Return the size and the parts of the fewest chunks of nearly equal size."""
         total, most, _, index = self
-        if total <= most:
-            return total, (index,)
         size = -(-total // -(-total // most))
         size = min(-(-size // 16) * 16, most)
         parts = [slice(start, min(start + size, total)) for start in range(0, total, size)]
         return size, parts if index is None else [index[part] for part in parts]
 
 
-def select_rows(head: Head) -> tuple[Head, Rows]:
+def select_rows(head: Head, limits: Limits | None = None) -> tuple[Head, Rows]:
     """Return the rows whose products are worth doing, and the head as it can be split."""
-    loss, (total, features), most = head.loss, head.layer.hidden.shape, _chunk_rows(head)
-    skips = head.settings.skip_ignored
-    if skips and head.layer.hidden.is_cpu:
-        is_small = total <= most and total * features * head.classes < _SMALL_MULTIPLY_ADDS
-        skips = head.classes > _NARROW_CLASSES and not is_small
-    active = active_rows(loss) if skips else None
-    index = None if active is None else active.nonzero().squeeze(1)
-    if index is None or len(index) == total:
-        rows = Rows(total, most, skips)
-    else:
-        rows = Rows(len(index), most, True, index)
-        if isinstance(loss, Labels) and loss.sample_weight is not None:
+    loss, total = head.loss, head.layer.hidden.shape[0]
+    most, skipping = limits or limits_of(head)
+    all_active, index = loss.is_all_active(), None
+    if not all_active and total >= skipping and (active := active_rows(loss)) is not None:
+        all_active, index = True, active.nonzero().squeeze(1)
+        if len(index) == total:
+            index = None
+        elif isinstance(loss, Labels) and loss.sample_weight is not None:
             _check_targets(loss, head.classes)
-    if loss.options.divisor is None and (rows.visited is not None or total > most):
+    rows = Rows(total if index is None else len(index), most, all_active, index)
+    if (index is not None or total > most) and loss.options.divisor is None:
         has_weights = loss.sample_weight is not None or getattr(loss, "weight", None) is not None
-        head = head.with_divisor(rows.total * 1.0 if skips and not has_weights else head.divisor())
+        is_counted = all_active and not has_weights
+        head = head.with_divisor(rows.total * 1.0 if is_counted else head.divisor())
     return head, rows
 
 
@@ -144,23 +174,22 @@ def new_gradients(
     head: Head, wanted: Wanted, rows: int, backend: Backend | None, is_final: bool = False
 ) -> Gradients:
     """Allocate them. The weight's is float32 or wider, unless one product gives its final value."""
-    hidden, weight, _, dtype = head.layer
-    real = real_dtype(dtype)
-    of_hidden = of_weight = of_bias = of_logits = None
-    if wanted[0]:  # ranks add up their parts of it, which 16 bits would blur
-        of_hidden = hidden.new_empty(hidden.shape, dtype=real if head.shard else hidden.dtype)
-    if wanted[1]:
-        is_narrow = is_final and weight.dtype is dtype
-        of_weight = weight.new_empty(weight.shape, dtype=dtype if is_narrow else real)
-    if wanted[2]:
-        of_bias = weight.new_empty(weight.shape[0], dtype=real)
-    if wanted[3]:
-        of_logits = head.layer.new_buffer(rows)
-    if backend is not None:
-        for fresh in (of_hidden, of_weight, of_logits):
-            if fresh is not None:
-                backend.prepare(fresh)
-    return Gradients(of_hidden, of_weight, of_bias, of_logits)
+    layer, (of_hidden, of_weight, of_bias, of_logits) = head.layer, wanted
+    hidden, weight, _, dtype = layer
+    prepare, real = backend.prepare if backend else _as_it_is, real_dtype(dtype)
+    # Ranks add up their parts of the hidden states' gradient, which 16 bits would blur.
+    hidden_dtype = real if head.shard else hidden.dtype
+    weight_dtype = dtype if is_final and weight.dtype is dtype else real
+    return Gradients(
+        prepare(hidden.new_empty(hidden.shape, dtype=hidden_dtype)) if of_hidden else None,
+        prepare(weight.new_empty(weight.shape, dtype=weight_dtype)) if of_weight else None,
+        weight.new_empty(weight.shape[0], dtype=real) if of_bias else None,
+        prepare(layer.new_buffer(rows)) if of_logits else None,
+    )
+
+
+def _as_it_is(fresh: Tensor) -> Tensor:
+    return fresh
 
 
 def finite(hidden: Tensor) -> Tensor:
@@ -179,17 +208,19 @@ def backpropagate(
         products.add_weight_gradient(of_weight, grad, hidden, first)
     if of_hidden is None:
         return
-    if isinstance(part, Tensor):
+    if part is None:
+        products.write_hidden_gradient(of_hidden, grad, weight)
+    elif isinstance(part, Tensor):
         of_part = of_hidden.new_empty((len(part), weight.shape[1]))
         products.write_hidden_gradient(of_part, grad, weight)
         (of_hidden.zero_() if first else of_hidden).index_copy_(0, part, of_part)
     else:
-        products.write_hidden_gradient(take(of_hidden, part), grad, weight)
+        products.write_hidden_gradient(of_hidden[part], grad, weight)
 
 
-def add_up_ranks(head: Head, gradients: Gradients) -> None:
-    if head.shard is not None and gradients.hidden is not None:
-        dist.all_reduce(gradients.hidden, group=head.shard.group)
+def add_up_ranks(shard: Shard, gradients: Gradients) -> None:
+    if gradients.hidden is not None:
+        dist.all_reduce(gradients.hidden, group=shard.group)
 
 
 def run_chunks(
@@ -198,33 +229,40 @@ def run_chunks(
     rows: Rows,
     extras: Extras,
     into: Gradients = NO_GRADIENTS,
-    grad_output: float | Tensor = 1.0,
-    entropy_grad_output: Tensor | None = None,
+    grad_outputs: tuple[Any, Tensor | None] | None = None,
 ) -> list[Result]:
-    """Return each chunk's result, and fill in the gradients."""
-    size, parts = rows.split()
+    """Return each chunk's result, and fill in the gradients.
+
+    They are for the grad_outputs of the loss and of the entropy, or else for 1 and none.
+    """
+    size, parts = (rows.total, (rows.visited,)) if rows.total <= rows.most else rows.split()
     layer, loss = head.layer.cast(backend), head.loss.ready(backend, size)
-    buffer, stride = into.logits, size
+    of_hidden, of_weight, of_bias, buffer = into
+    goes_through = not (of_hidden is None and of_weight is None and of_bias is None)
+    steps, stride = goes_through or buffer is not None, size
     if buffer is None:
         buffer, stride = backend.prepare(layer.new_buffer(size)), 0
-    by_row = isinstance(grad_output, Tensor) and grad_output.dim() > 0
-    is_forward, results = all(each is None for each in into), []
+    results = []
     for number, part in enumerate(parts):
         hidden = layer.rows(part)
         logits = layer.logits_of(hidden, buffer, number * stride)
         problem: Any = loss.problem(logits, part)
         result = loss.new_result(problem, extras, (hidden.shape[0],), backend.needs_state)
         results.append(result)
-        if is_forward:
-            backend.run(Launch(Stage.FORWARD, problem, *result))
+        if not steps:
+            backend.run(Launch(_FORWARD, problem, *result))
+        elif grad_outputs is None:
+            backend.run(Launch(_STEP, problem, *result, None, logits))
         else:
-            scale = take(grad_output, part) if by_row else grad_output  # type: ignore[type-var]
-            backend.run(Launch(Stage.STEP, problem, *result, None, logits, scale))
-            if into.weight is not None and not rows.all_active:
+            scale, of_entropy = (take(x, part) if x is not None and x.dim() else x for x in grad_outputs)
+            backend.run(Launch(_STEP, problem, *result, None, logits, scale, None, of_entropy))
+        del problem  # before the next chunk makes its own copy of the targets
+        if goes_through:
+            if of_weight is not None and not rows.all_active:
                 hidden = finite(hidden)
             backpropagate(into, layer.weight, hidden, logits, part, number == 0)
-        del problem  # before the next chunk makes its own copy of the targets
-    add_up_ranks(head, into)
+    if head.shard:
+        add_up_ranks(head.shard, into)
     return results
 
 

@@ -12,7 +12,7 @@ from .._backends.interface import Extras
 from .._core import checks, compat
 from .._core.options import check_reduction, positive
 from .._distillation import check_divergence
-from . import autograd
+from . import call
 
 
 def linear_distillation_loss(
@@ -149,7 +149,7 @@ def distill(
         if given[name] is not None:
             tensors[name] = given[name]
     settings = given["max_scratch_bytes"], given["skip_ignored"], given["backend"]
-    outputs = autograd.apply(tensors, options, Extras(entropy=with_entropy), *settings)
+    outputs = call.apply(tensors, options, Extras(entropy=with_entropy), *settings)
     return outputs[0], outputs[3]
 
 

@@ -20,7 +20,7 @@ from .._core.options import (
 )
 from .._parallel import sharded
 from .._stats import WithFullStats, WithStats, with_stats
-from . import autograd
+from . import call
 from .layer import STUDENT, check_layer_shapes
 
 
@@ -166,7 +166,7 @@ def _loss(
     shard: sharded.Shard | None,
 ) -> Any:
     extras, predict_ignored = extras_of(return_stats), return_stats != COUNTED_STATS
-    outputs = autograd.apply(
+    outputs = call.apply(
         tensors, options, extras, max_scratch_bytes, skip_ignored, backend, predict_ignored, shard
     )
     if not extras.stats:

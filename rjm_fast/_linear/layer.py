@@ -63,9 +63,7 @@ class Layer(NamedTuple):
         return buffer
 
 
-def check_layer_shapes(
-    tensors: Mapping[str, Tensor], names: tuple[str, str, str]
-) -> tuple[Tensor, Tensor, Tensor | None]:
+def check_layer_shapes(tensors: Mapping[str, Tensor], names: tuple[str, str, str]) -> None:
     input_name, weight_name, bias_name = names
     input, weight, bias = tensors[input_name], tensors[weight_name], tensors.get(bias_name)
     given, shape, device = input.shape, weight.shape, input.device
@@ -79,32 +77,30 @@ def check_layer_shapes(
         checks.check_device(bias_name, bias, device)
         if bias.shape != (shape[0],):
             raise ValueError(f"{bias_name} must have shape ({shape[0]},), got {tuple(bias.shape)}")
-    return input, weight, bias
 
 
 def check_layer(
     tensors: Mapping[str, Tensor], names: tuple[str, str, str], autocast_dtype: torch.dtype | None
-) -> Layer:
-    input, weight, bias = check_layer_shapes(tensors, names)
-    dims, dtype = input.dim(), input.dtype
-    checks.check_float(names[0], input)
-    if autocast_dtype or weight.dtype is not dtype or not (bias is None or bias.dtype is dtype):
-        dtype = _product_dtype({n: tensors[n] for n in names if n in tensors}, autocast_dtype)
-    if dims != 2:
-        input = input.flatten(0, -2) if dims > 2 else input.unsqueeze(0)
-    return Layer(input, weight, bias, dtype)
-
-
-def _product_dtype(tensors: dict[str, Tensor], autocast_dtype: torch.dtype | None) -> torch.dtype:
-    """Return the dtype in which ``F.linear`` would run."""
-    for name, tensor in tensors.items():
-        checks.check_float(name, tensor)
-    dtypes = [tensor.dtype for tensor in tensors.values()]
-    if autocast_dtype is not None and torch.float64 not in dtypes:
-        return autocast_dtype
-    if any(dtype is not dtypes[0] for dtype in dtypes):
+) -> None:
+    check_layer_shapes(tensors, names)
+    given = [name for name in names if name in tensors]
+    for name in given:
+        checks.check_float(name, tensors[name])
+    dtypes = [tensors[name].dtype for name in given]
+    is_cast = autocast_dtype is not None and torch.float64 not in dtypes
+    if not is_cast and any(dtype is not dtypes[0] for dtype in dtypes):
         raise TypeError(
-            f"{' and '.join(tensors)} must have one dtype outside autocast, got "
+            f"{' and '.join(given)} must have one dtype outside autocast, got "
             + " and ".join([str(dtype) for dtype in dtypes])
         )
-    return dtypes[0]
+
+
+def as_layer(
+    tensors: Mapping[str, Tensor], names: tuple[str, str, str], autocast_dtype: torch.dtype | None
+) -> Layer:
+    """Return the layer of checked tensors, in the dtype in which ``F.linear`` would run."""
+    input, weight, bias = tensors[names[0]], tensors[names[1]], tensors.get(names[2])
+    dims, dtype = input.dim(), input.dtype
+    if dims != 2:
+        input = input.flatten(0, -2) if dims > 2 else input.unsqueeze(0)
+    return Layer(input, weight, bias, dtype if dtype is torch.float64 else autocast_dtype or dtype)

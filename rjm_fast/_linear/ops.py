@@ -14,9 +14,16 @@ from .._backends.distillation import DistillationOptions
 from .._backends.interface import Options, Result, real_dtype
 from .._core import compat, memory, ops, schema
 from .._core.options import check_options, read_tensors, tensors_among
+from .._log_prob import LogProbOptions
 from . import chunks, passes
-from .chunks import Gradients, Head, Settings
+from .chunks import Gradients, Settings
 
+_KINDS: dict[str, Any] = {
+    "rjm": Options,
+    "log_prob": LogProbOptions,
+    "distillation": DistillationOptions,
+}
+_KIND_NAMES = {kind: name for name, kind in _KINDS.items()}
 # The options of all row losses. Those that a call's own loss lacks keep these values.
 _UNUSED = DistillationOptions(0.0, 0.0, 1.0, True, 1.0)._asdict() | check_options()._asdict()
 _AnyOptions: Any = collections.namedtuple("_AnyOptions", _UNUSED, defaults=_UNUSED.values())  # type: ignore[misc]
@@ -30,16 +37,15 @@ SCHEMA = schema.Schema(
     _AnyOptions,
     "ScalarType? autocast_dtype, int? max_scratch_bytes, bool skip_ignored, bool predict_ignored, "
     "str backend, bool stats, bool entropy, bool row_loss, bool[] wanted, Tensor? grad_output, "
-    "Tensor? entropy_grad_output, Tensor? logits_gradient, bool differentiable_entropy",
+    "Tensor? entropy_grad_output, Tensor? logits_gradient, str row_loss_kind",
     10,
 )
 
 
-def call_of(tensors: Mapping[str, Tensor], every: Any, named: Any) -> tuple[Any, Settings]:
+def call_of(every: Any, named: Any) -> tuple[Any, Settings]:
     """Return a call's own options and its settings, from what the schema has parsed."""
-    kind: Any = Options if "target" in tensors else DistillationOptions
-    values = every._asdict() | {"differentiable_entropy": named["differentiable_entropy"]}
-    options = kind(*[values[name] for name in kind._fields])
+    kind = _KINDS[named["row_loss_kind"]]
+    options = kind(*[getattr(every, name) for name in kind._fields])
     return options, Settings(*[named[name] for name in Settings._fields])
 
 
@@ -53,26 +59,21 @@ def _outputs(result: Result, gradients: Gradients, named: Any) -> tuple[Tensor, 
     return schema.filled((*result, *gradients))
 
 
-def _final_outputs(head: Head, gradients: Gradients, like: Tensor) -> tuple[Tensor, ...]:
-    final = passes.in_own_dtypes(head, gradients)
-    return schema.filled((like.new_empty(0), None, None, None, None, None, *final, None))
+def _backward_outputs(gradients: tuple[Tensor | None, ...], like: Tensor) -> tuple[Tensor, ...]:
+    return schema.filled((like.new_empty(0), None, None, None, None, None, *gradients, None))
 
 
 def _run(tensors: Any, every: Any, named: Any) -> tuple[Tensor, ...]:
-    (options, settings), input = call_of(tensors, every, named), tensors["input"]
+    (options, settings), input = call_of(every, named), tensors["input"]
     memory.require_readable(tensors)
     backend, wanted = pick(settings.backend, input.device), named["wanted"]
     if (grad_output := named["grad_output"]) is not None:
         if options.divisor is not None:
             ops.check_tracked(options.divisor)
         head = chunks.check_head(tensors, read_all_but_divisor(options, input), settings)
-        if (kept := named["logits_gradient"]) is None:
-            of_entropy = named["entropy_grad_output"]
-            found = passes.recompute(head, backend, grad_output, of_entropy, wanted)
-        else:
-            head, rows = chunks.select_rows(head)
-            found = passes.from_logits(head, backend, rows, kept, grad_output, wanted, False)
-        return _final_outputs(head, found, grad_output)
+        kept, of_entropy = named["logits_gradient"], named["entropy_grad_output"]
+        found = passes.finish(head, backend, None, kept, grad_output, of_entropy, wanted, False)
+        return _backward_outputs(found, grad_output)
 
     head = chunks.check_head(tensors, read_tensors(options, input), settings)
     head, rows = chunks.select_rows(head)
@@ -85,12 +86,12 @@ def _run(tensors: Any, every: Any, named: Any) -> tuple[Tensor, ...]:
 
 
 def _fake(tensors: Any, every: Any, named: Any) -> tuple[Tensor, ...]:
-    options, settings = call_of(tensors, every, named)
+    options, settings = call_of(every, named)
     head = chunks.check_head(tensors, schema.with_stand_ins(options), settings)
     rows = head.layer.hidden.shape[0]
     gradients = chunks.new_gradients(head, named["wanted"], rows, None)
     if named["grad_output"] is not None:
-        return _final_outputs(head, gradients, named["grad_output"])
+        return _backward_outputs(passes.in_own_dtypes(head, gradients), named["grad_output"])
     divisor = head.layer.hidden.new_empty((), dtype=real_dtype(head.layer.dtype))
     nll, entropy, row_loss = (
         divisor.new_empty(rows) if on else None for on in ops.extras_of(named)
@@ -113,6 +114,6 @@ def call(tensors: Mapping[str, Tensor], options: Any, settings: Settings, **own:
     named |= dict(zip(Settings._fields, settings, strict=True))
     named |= {"stats": False, "entropy": False, "row_loss": False}
     named |= {"grad_output": None, "entropy_grad_output": None, "logits_gradient": None}
-    named["differentiable_entropy"] = values.get("differentiable_entropy", False)
+    named["row_loss_kind"] = _KIND_NAMES[type(options)]
     syncs = settings.skip_ignored and not tensors["input"].is_cpu
     return (SYNCING_HEAD if syncs else HEAD)(**(named | own))

@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._backends.interface import NO_EXTRAS, Backend, real_dtype
+from .._backends.interface import Backend, Extras, real_dtype
 from . import chunks, products
 from .chunks import Gradients, Head, Rows, Wanted
 from .layer import take
-from .row_losses import active_rows
+from .row_losses import Labels, active_rows
 
 NOTHING = (False, False, False, False)
 
@@ -113,63 +113,86 @@ def scale_kept(
     return Gradients(*found)
 
 
+def finish(
+    head: Head,
+    backend: Backend,
+    rows: Rows | None,
+    kept: Tensor | None,
+    grad_output: Tensor,
+    entropy_grad_output: Tensor | None,
+    wanted: Wanted,
+    may_overwrite: bool,
+) -> tuple[Tensor | None, ...]:
+    """Return the inputs' gradients, from that of the logits if it was kept, or from new logits."""
+    if rows is None:
+        head, rows = chunks.select_rows(head)
+    is_final = kept is not None or rows.total <= rows.most
+    into = chunks.new_gradients(head, wanted, 0, backend, is_final)
+    if kept is None:
+        _recompute(head, backend, rows, grad_output, entropy_grad_output, into)
+    else:
+        _from_logits(head, backend, rows, kept, grad_output, into, may_overwrite)
+    return into[:3] if head.layer.dtype.itemsize > 2 else in_own_dtypes(head, into)
+
+
 def in_own_dtypes(head: Head, gradients: Gradients) -> tuple[Tensor | None, ...]:
-    """Return the inputs' gradients, each in the dtype of its input."""
-    if head.layer.dtype.itemsize > 2:
-        return gradients[:3]
     pairs = zip(gradients[:3], head.layer[:3], strict=True)
     return tuple(x if x is None or like is None else x.to(like.dtype) for x, like in pairs)
 
 
-def from_logits(
+def _from_logits(
     head: Head,
     backend: Backend,
     rows: Rows,
     grad: Tensor,
     grad_output: Tensor,
-    wanted: Wanted,
+    into: Gradients,
     may_overwrite: bool,
-) -> Gradients:
-    """Return the inputs' gradients from that of the logits, which forward kept."""
-    layer, index = head.layer.cast(backend) if wanted[0] else head.layer, rows.visited
+) -> None:
+    (of_hidden, of_weight, of_bias, _), (total, _, all_active, index) = into, rows
+    layer = head.layer if of_hidden is None else head.layer.cast(backend)
     classes, features = layer.weight.shape
-    if grad.shape != (rows.total, classes):
-        grad = grad[: rows.total, :classes]
-    factor, active = _masked(head, grad_output, rows.all_active and index is None, True)
-    if active is not None and factor is not None:
-        factor = torch.where(active, factor, 0.0)
-    of_visited = take(factor, index) if factor is not None and factor.dim() else factor
-    # The factor goes on the narrower side of the products.
-    if of_visited is not None and (classes <= features or wanted[2]):
-        grad = _times(grad, of_visited, grad.dtype, may_overwrite)
-        factor = of_visited = None
+    if grad.shape != (total, classes):
+        grad = grad[:total, :classes]
+    factor, active = _masked(head, grad_output, all_active and index is None, True)
+    of_visited = None
+    if factor is not None:
+        factor = factor if active is None else torch.where(active, factor, 0.0)
+        of_visited = take(factor, index) if factor.dim() else factor
+        if classes <= features or of_bias is not None:  # it goes on the narrower side
+            grad = _times(grad, of_visited, grad.dtype, may_overwrite)
+            factor = of_visited = None
 
-    hidden = layer.rows(index) if wanted[1] else layer.hidden
-    # A CPU can look for NaN afterwards, which saves a copy of the hidden states.
-    checks_after = wanted[1] and not rows.all_active and grad.is_cpu and factor is None
-    if wanted[1] and not (rows.all_active or checks_after):
-        hidden = chunks.finite(hidden)
-    if wanted[1] and of_visited is not None:
-        hidden = _times(hidden, of_visited, hidden.dtype, False)
-    into = chunks.new_gradients(head, wanted, 0, backend, is_final=True)
+    hidden, looks_for_nan = layer.hidden, False
+    if of_weight is not None:
+        hidden = layer.rows(index)
+        # A CPU can look afterwards, which saves a copy of the hidden states.
+        looks_for_nan = not all_active and grad.is_cpu and factor is None
+        if not (all_active or looks_for_nan):
+            hidden = chunks.finite(hidden)
+        if of_visited is not None:
+            hidden = _times(hidden, of_visited, hidden.dtype, False)
     chunks.backpropagate(into, layer.weight, hidden, grad, index, True)
-    if checks_after and into.weight is not None and math.isnan(into.weight.sum()):
-        products.add_weight_gradient(into.weight, grad, chunks.finite(hidden), True)
-    if factor is not None and into.hidden is not None:
-        _times(into.hidden, factor, into.hidden.dtype, True)
-    chunks.add_up_ranks(head, into)
-    return into
+    if looks_for_nan and of_weight is not None and math.isnan(of_weight.sum()):
+        products.add_weight_gradient(of_weight, grad, chunks.finite(hidden), True)
+    if factor is not None and of_hidden is not None:
+        _times(of_hidden, factor, of_hidden.dtype, True)
+    if head.shard:
+        chunks.add_up_ranks(head.shard, into)
 
 
-def recompute(
+def _recompute(
     head: Head,
     backend: Backend,
+    rows: Rows,
     grad_output: Tensor,
-    entropy_grad_output: Tensor | None,
-    wanted: Wanted,
-) -> Gradients:
-    """Return the inputs' gradients from new logits."""
-    head, rows = chunks.select_rows(head)
-    into = chunks.new_gradients(head, wanted, 0, backend, is_final=rows.total <= rows.most)
-    chunks.run_chunks(head, backend, rows, NO_EXTRAS, into, grad_output.contiguous())
-    return into
+    of_entropy: Tensor | None,
+    into: Gradients,
+) -> None:
+    if of_entropy is not None:
+        of_entropy = of_entropy.contiguous()
+    elif isinstance(head.loss, Labels):  # an entropy that went unused costs nothing
+        options = head.loss.options._replace(differentiable_entropy=False)
+        head = head._replace(loss=head.loss._replace(options=options))
+    extras = Extras(entropy=of_entropy is not None)
+    chunks.run_chunks(head, backend, rows, extras, into, (grad_output.contiguous(), of_entropy))

@@ -28,7 +28,10 @@ from .._backends.interface import (
 )
 from .._core import checks, formula
 from .._core.options import check_magnitudes
-from .layer import TEACHER, Layer, Part, check_layer, pitch_of, take
+from .._log_prob import LogProbOptions, check_index_target
+from .layer import TEACHER, Layer, Part, as_layer, check_layer, pitch_of, take
+
+_SHORT_LIST = 256  # targets that Python looks through faster than torch does
 
 
 class Labels(NamedTuple):
@@ -45,6 +48,14 @@ class Labels(NamedTuple):
         if self.target.dtype is not torch.int64:
             return None
         return counting.counted(self.target, self.options.ignore_index)
+
+    def is_all_active(self) -> bool:
+        """Whether the host can see at once that every row gives a gradient."""
+        options, target, _, sample_weight = self
+        if sample_weight is not None or target.dtype is not torch.int64:
+            return sample_weight is None
+        is_short = target.is_cpu and target.shape[0] <= _SHORT_LIST
+        return is_short and options.ignore_index not in target.tolist()
 
     def denominator(self, dtype: torch.dtype) -> float | Tensor:
         if self.target.dtype is not torch.int64:
@@ -70,7 +81,9 @@ class Labels(NamedTuple):
             target = target if target.dtype is logits.dtype else target.to(real_dtype(logits.dtype))
         elif part is not None:
             target = take(target, part)
-        return Problem(logits, target, weight, options, take(sample_weight, part))
+        if sample_weight is not None:
+            sample_weight = take(sample_weight, part)
+        return Problem(logits, target, weight, options, sample_weight)
 
     new_result = staticmethod(new_result)  # type: ignore[misc]
 
@@ -103,6 +116,9 @@ class Teacher(NamedTuple):
 
     def counted(self) -> Tensor | None:
         return self.mask
+
+    def is_all_active(self) -> bool:
+        return self.mask is None and self.sample_weight is None
 
     def denominator(self, dtype: torch.dtype) -> float | Tensor:
         if self.mask is None:
@@ -163,52 +179,71 @@ def active_rows(loss: RowLoss) -> Tensor | None:
     return weights != 0 if counted is None else counted & (weights != 0)
 
 
-def _check_sample_weight(tensors: Mapping[str, Tensor]) -> Tensor | None:
-    weights, input = tensors.get("sample_weight"), tensors["input"]
-    if weights is None:
-        return None
-    return checks.check_sample_weight(weights, input.shape[:-1], input).flatten()
+def _sample_weight(tensors: Mapping[str, Tensor], dtype: torch.dtype) -> Tensor:
+    return checks.as_reals(tensors["sample_weight"], dtype).flatten()
 
 
-def check_labels(tensors: Mapping[str, Tensor], options: Options, layer: Layer) -> Labels:
-    input, target, weight = tensors["input"], tensors["target"], tensors.get("weight")
-    positions, classes = input.shape[:-1], layer.weight.shape[0]
+def check_labels(tensors: Mapping[str, Tensor], options: Options | LogProbOptions) -> None:
+    input, target, classes = tensors["input"], tensors["target"], tensors["linear_weight"].shape[0]
+    positions = input.shape[:-1]
     checks.check_device("target", target, input.device)
+    if isinstance(options, LogProbOptions):
+        check_index_target(target, positions)
+        options = options.for_kernels()
     checks.check_classes("linear_weight", options.class_total or classes, 0 in positions)
-    check_magnitudes(options, layer.dtype)
-    shape, ignore_index = (*positions, classes), options.ignore_index
-    if target.is_floating_point():
-        checks.check_target_shape(target, shape, positions, ignore_index)
-    else:
-        target = checks.check_target(target, layer.dtype, shape, positions, ignore_index)
-        target = target if len(positions) == 1 else target.flatten()
-    if weight is not None:
-        weight = checks.check_weight(weight, classes, input)
-    return Labels(options, target, weight, _check_sample_weight(tensors))
+    check_magnitudes(options, input.dtype)
+    checks.check_target_shape(target, (*positions, classes), positions, options.ignore_index)
+    if "weight" in tensors:
+        checks.check_weight(tensors["weight"], classes, input)
+
+
+def as_labels(
+    tensors: Mapping[str, Tensor], options: Options | LogProbOptions, dtype: torch.dtype
+) -> Labels:
+    target = tensors["target"]
+    if not target.is_floating_point():
+        target = checks.as_target(target, dtype)
+        target = target if target.dim() == 1 else target.flatten()
+    return Labels(
+        options.for_kernels() if isinstance(options, LogProbOptions) else options,
+        target,
+        checks.as_reals(tensors["weight"], dtype) if "weight" in tensors else None,
+        _sample_weight(tensors, dtype) if "sample_weight" in tensors else None,
+    )
 
 
 def check_teacher(
-    tensors: Mapping[str, Tensor],
-    options: DistillationOptions,
-    student: Layer,
-    autocast_dtype: torch.dtype | None,
-) -> Teacher:
-    input, teacher_input, mask = tensors["input"], tensors["teacher_input"], tensors.get("mask")
+    tensors: Mapping[str, Tensor], options: DistillationOptions, autocast_dtype: torch.dtype | None
+) -> None:
+    input, teacher_input = tensors["input"], tensors["teacher_input"]
     checks.check_device("teacher_input", teacher_input, input.device)
-    layer = check_layer(tensors, TEACHER, autocast_dtype)
-    positions, classes = input.shape[:-1], student.weight.shape[0]
+    check_layer(tensors, TEACHER, autocast_dtype)
+    positions, classes = input.shape[:-1], tensors["linear_weight"].shape[0]
     if teacher_input.shape[:-1] != positions:
         raise ValueError(
             f"teacher_input must have input's positions, {tuple(positions)}, before its features, "
             f"got shape {tuple(teacher_input.shape)}"
         )
-    if layer.weight.shape[0] != classes:
+    if (own := tensors["teacher_weight"].shape[0]) != classes:
         raise ValueError(
-            f"teacher_weight must have linear_weight's {classes} classes, got "
-            f"{layer.weight.shape[0]}; if the vocabularies differ only in padding, slice the larger"
+            f"teacher_weight must have linear_weight's {classes} classes, got {own}; if the "
+            "vocabularies differ only in padding, slice the larger"
         )
     checks.check_classes("linear_weight", classes, 0 in positions)
-    _distillation.check_magnitudes(options, student.dtype)
-    if mask is not None:
-        mask = _distillation.check_mask(mask, positions, input).flatten()
-    return Teacher(options, layer, mask, _check_sample_weight(tensors))
+    _distillation.check_magnitudes(options, input.dtype)
+    if "mask" in tensors:
+        _distillation.check_mask(tensors["mask"], positions, input)
+
+
+def as_teacher(
+    tensors: Mapping[str, Tensor],
+    options: DistillationOptions,
+    dtype: torch.dtype,
+    autocast_dtype: torch.dtype | None,
+) -> Teacher:
+    return Teacher(
+        options,
+        as_layer(tensors, TEACHER, autocast_dtype),
+        tensors["mask"].contiguous().flatten() if "mask" in tensors else None,
+        _sample_weight(tensors, dtype) if "sample_weight" in tensors else None,
+    )

@@ -10,6 +10,7 @@ from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 from rjm_fast import LinearRJMLoss, linear_rjm_loss
+from rjm_fast._linear import call
 
 from ..reference import assert_close, relative_error
 from ..samples import OPTIONS
@@ -245,6 +246,24 @@ def test_bad_arguments_are_named(changes, error, message):
         fused(make_head()._replace(**changes))
 
 
+def test_a_plan_serves_any_batch_size_and_no_other_weight_or_context():
+    for rows in (5, 9, 33):
+        case = make_head((rows,))
+        assert_right(fused(case), case)
+    assert len(call.plans) == 1
+    assert_right(fused(wider := make_head((9,), classes=700)), wider)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert relative_error(fused(case), unfused(case)[0]) > 1e-6
+    with torch.no_grad():
+        assert not fused(case).requires_grad
+    assert len(call.plans) == 4
+    with pytest.raises(ValueError, match="target must have shape"):
+        fused(case._replace(target=case.target[:-1]))
+    fused(case, logit_scale=torch.tensor(2.0))
+    with pytest.raises(ValueError, match="logit_scale must be between"):
+        fused(case, logit_scale=torch.tensor(1e35))
+
+
 class TestModule:
     def test_it_passes_on_every_option_and_survives_copying(self):
         case = make_head(options=OPTIONS["everything"])
@@ -285,7 +304,7 @@ class TestModule:
         linear = module.linear
         exact = unfused(case._replace(matrix=linear.weight, bias=linear.bias))[1][1]
         assert_close(linear.weight_orig.grad, exact * linear.weight_mask)
-        linear.register_forward_hook(lambda *call: call[-1] * 2)
+        linear.register_forward_hook(lambda *given: given[-1] * 2)
         with pytest.raises(TypeError, match="forward hook"):
             module(case.hidden, case.target)
 

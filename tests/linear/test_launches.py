@@ -86,6 +86,8 @@ def test_a_gpu_skips_by_default_unless_it_cannot_sync(
     assert operations.count("nonzero") == skips and "item" not in operations
 
 
-def test_a_small_head_is_three_products_and_a_look_for_nan():
-    operations = operations_of(step_of(64, 32, 6, grad_output=1.0, ignored=3))
-    assert [name for name in operations if name != "item"] == ["mm", "addmm_", "mm", "sum"]
+@pytest.mark.parametrize("ignored", [0, 3])
+def test_a_small_head_is_three_products_and_at_most_a_look_for_nan(ignored):
+    operations = operations_of(step_of(64, 32, 6, grad_output=1.0, ignored=ignored))
+    expected = ["mm", "addmm_", "mm"] + ["sum"] * bool(ignored)
+    assert [name for name in operations if name != "item"] == expected
