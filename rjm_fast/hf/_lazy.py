@@ -21,21 +21,20 @@ from .._core import compat
 from ._head import classes_of, head_of, obstacle, with_operands
 
 _ADDITIONS = ("add", "__add__", "__radd__")
+_REARRANGEMENTS = ("view", "reshape", "flatten", "contiguous", "__getitem__", "float", "to", "type")
 
 
 class Projection(NamedTuple):
-    """The logits as ``scale * z``, or ``cap * tanh(scale * z)``, of ``z = head(hidden) + bias``."""
+    """The logits as ``scale * z``, or ``cap * tanh(scale * z)``, of ``z = head(hidden) + bias``.
+
+    Each method follows an operation, or returns None if the result is no such projection.
+    """
 
     hidden: Tensor
-    classes: int
-    dtype: torch.dtype
+    like: Tensor  # on the meta device, with the logits' shape and dtype
     bias: Tensor | None = None
     scale: float = 1.0
     cap: float | None = None
-
-    @property
-    def shape(self) -> torch.Size:
-        return torch.Size((*self.hidden.shape[:-1], self.classes))
 
     def times(self, factor: float) -> Projection:
         if self.cap is None:
@@ -43,70 +42,42 @@ class Projection(NamedTuple):
         return self._replace(cap=self.cap * factor)
 
     def plus(self, other: object) -> Projection | None:
-        """Follow the addition of one number for each class."""
         if self.cap is not None or not isinstance(other, Tensor) or compat.is_wrapper(other):
             return None
         fits = 0 < other.dim() <= self.hidden.dim() and other.device == self.hidden.device
-        if not fits or not other.numel() == other.shape[-1] == self.classes:
+        if not fits or not other.numel() == other.shape[-1] == self.like.shape[-1]:
             return None
-        dtype = torch.promote_types(self.dtype, other.dtype)
-        if dtype is not self.dtype and dtype is not torch.float32:
+        like = self.like.to(torch.promote_types(self.like.dtype, other.dtype))
+        bias = other.flatten().to(like.dtype) / self.scale
+        return self._replace(bias=bias if self.bias is None else self.bias + bias).rearranged(like)
+
+    def rearranged(self, like: Tensor, key: Any = ...) -> Projection | None:
+        widens = like.dtype is torch.float32 and self.like.dtype.itemsize < 4
+        hidden, features = self.hidden if key is ... else self.hidden[key], self.hidden.shape[-1]
+        whole = like.shape[-1:] == self.like.shape[-1:] and hidden.shape[-1] == features
+        if not whole or not (widens or like.dtype is self.like.dtype):
             return None
-        bias = other.flatten().to(dtype) / self.scale
-        return self._replace(dtype=dtype, bias=bias if self.bias is None else self.bias + bias)
+        return self._replace(like=like, hidden=hidden.reshape(*like.shape[:-1], features))
 
-    def cast(self, dtype: torch.dtype) -> Projection | None:
-        widens = dtype is torch.float32 and self.dtype.itemsize < 4
-        return self._replace(dtype=dtype) if widens or dtype is self.dtype else None
-
-    def reshaped(self, name: str, sizes: tuple[Any, ...]) -> Projection | None:
-        if any(isinstance(size, torch.dtype) for size in sizes):
+    def after(self, name: str, function: Any, rest: Any, named: Any) -> Projection | None:
+        other: Any = rest[0] if len(rest) == 1 and not named else None
+        if name in ("mul", "__mul__", "__rmul__", "div", "__truediv__"):
+            is_factor = isinstance(other, (int, float)) and 0 < other < math.inf
+            return self.times(1 / other if "div" in name else other) if is_factor else None
+        if name in _ADDITIONS:
+            return self.plus(other)
+        if name == "tanh" and not rest and not named and self.cap is None:
+            return self._replace(cap=1.0)
+        if name == "to" and isinstance(other, torch.device):
+            return self if other == self.hidden.device else None
+        parts = other if isinstance(other, (tuple, list)) else (*rest, *named.values())
+        kinds = (slice, type(...)) if name == "__getitem__" else (int, torch.SymInt, torch.dtype)
+        if name not in _REARRANGEMENTS or not all(isinstance(part, kinds) for part in parts):
             return None
-        shape = getattr(torch.empty(self.shape, device="meta"), name)(*sizes).shape
-        if not shape or shape[-1] != self.classes:
+        if name in ("to", "type") and not (len(parts) == 1 and isinstance(parts[0], torch.dtype)):
             return None
-        return self._replace(hidden=self.hidden.reshape(*shape[:-1], self.hidden.shape[-1]))
-
-    def sliced(self, key: Any) -> Projection | None:
-        parts = key if isinstance(key, tuple) else (key,)
-        if not all(part is Ellipsis or isinstance(part, slice) for part in parts):
-            return None
-        hidden, classes = self.hidden[key], torch.empty(self.shape, device="meta")[key].shape[-1]
-        whole = classes == self.classes and hidden.shape[-1] == self.hidden.shape[-1]
-        return self._replace(hidden=hidden) if whole else None
-
-
-def _is_factor(value: object) -> bool:
-    return isinstance(value, (int, float)) and 0 < value < math.inf
-
-
-def _follow(logits: Projection, name: str, rest: Any, named: dict[str, Any]) -> Projection | None:
-    """Return the projection after an operation, or None if it has none."""
-    if name in ("to", "type") and not rest and list(named) == ["dtype"]:
-        rest, named = (named["dtype"],), {}
-    operation: Any = None if named else (name, *rest)
-    match operation:
-        case ("view" | "reshape" | "flatten", *_):
-            return logits.reshaped(name, rest)
-        case ("contiguous",):
-            return logits
-        case ("tanh",) if logits.cap is None:
-            return logits._replace(cap=1.0)
-        case ("float",):
-            return logits.cast(torch.float32)
-        case ("mul" | "__mul__" | "__rmul__", factor) if _is_factor(factor):
-            return logits.times(factor)
-        case ("div" | "__truediv__", factor) if _is_factor(factor):
-            return logits.times(1 / factor)
-        case ("add" | "__add__" | "__radd__", other):
-            return logits.plus(other)
-        case ("__getitem__", key):
-            return logits.sliced(key)
-        case ("to" | "type", other) if isinstance(other, torch.dtype):
-            return logits.cast(other)
-        case ("to", other) if isinstance(other, torch.device) and other == logits.hidden.device:
-            return logits
-    return None
+        key = other if name == "__getitem__" else ...
+        return self.rearranged(function(self.like, *rest, **named), key)
 
 
 def _autocast_dtype(device: torch.device) -> torch.dtype | None:
@@ -129,7 +100,10 @@ class HeadCall:
     def output(self) -> LazyLogits:
         own, cast = self.hidden.dtype, self.modes[1]
         dtype = own if cast is None or own is torch.float64 else cast
-        return LazyLogits(self, 0, Projection(self.hidden, classes_of(self.head), dtype))
+        like = torch.empty(
+            *self.hidden.shape[:-1], classes_of(self.head), dtype=dtype, device="meta"
+        )
+        return LazyLogits(self, 0, Projection(self.hidden, like))
 
     def can_follow(self) -> bool:
         """Whether an operation may be put off. Autocast changes none of those that are."""
@@ -164,14 +138,12 @@ def replace_lazy(value: Any, replacement: Callable[[LazyLogits], Any]) -> Any:
     return value
 
 
-def _apply(
-    name: str, function: Callable[..., Any], arguments: tuple[Any, ...], named: dict[str, Any]
-) -> Any:
-    first, rest = (arguments[0], arguments[1:]) if arguments else (None, ())
+def _apply(name: str, function: Any, arguments: Any, named: dict[str, Any]) -> Any:
+    first, rest = arguments[0] if arguments else None, arguments[1:]
     if name in _ADDITIONS and isinstance(first, Tensor) and len(rest) == 1:
         first, rest = rest[0], (first,)
     if isinstance(first, LazyLogits) and first.call.can_follow():
-        followed = _follow(first.projection, name, rest, named)
+        followed = first.projection.after(name, function, rest, named)
         if followed is not None:
             if name in _ADDITIONS:  # the model may change its own before the logits are built
                 rest = (rest[0].clone(),)
@@ -186,10 +158,7 @@ def _method(name: str) -> Callable[..., Any]:
     def on_tensor(tensor: Tensor, *rest: Any, **named: Any) -> Any:
         return getattr(tensor, name)(*rest, **named)
 
-    def method(*arguments: Any, **named: Any) -> Any:
-        return _apply(name, on_tensor, arguments, named)
-
-    return method
+    return lambda *arguments, **named: _apply(name, on_tensor, arguments, named)
 
 
 class LazyLogits:
@@ -205,20 +174,17 @@ class LazyLogits:
     def if_built(self) -> Tensor | None:
         return self.call.values[self.index] if self.call.values else None
 
-    def fuse(
-        self, compute: Callable[..., Any], logit_scale: float = 1.0, softcap: float | None = None
-    ) -> Any:
+    def fuse(self, compute: Any, logit_scale: float = 1.0, softcap: float | None = None) -> Any:
         """Return ``compute(hidden, weight, linear_bias=, logit_scale=, softcap=)``.
 
         Its arguments describe these logits, with the given scale and then softcap applied. If none
         can, the logits are built, and the result is None.
         """
         call, wanted = self.call, self.projection.times(logit_scale)
-        if not call.can_follow() or call.modes[1] != _autocast_dtype(wanted.hidden.device):
-            call.build("the model takes its loss under another autocast or gradient mode")
-            return None
-        if wanted.cap is not None and softcap is not None:
-            call.build("the model has a softcap of its own")
+        moved = not call.can_follow() or call.modes[1] != _autocast_dtype(wanted.hidden.device)
+        if moved or (wanted.cap is not None and softcap is not None):
+            cause = "changes the autocast or gradient mode" if moved else "has a softcap of its own"
+            call.build(f"the model {cause}")
             return None
         scale, cap = wanted.scale * (wanted.cap or 1.0), wanted.cap or softcap
 
@@ -230,24 +196,16 @@ class LazyLogits:
         return with_operands(call.head, wanted.hidden, with_bias)
 
     @classmethod
-    def __torch_function__(
-        cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        return _apply(getattr(function, "__name__", "a function"), function, args, kwargs or {})
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _apply(getattr(func, "__name__", "a function"), func, args, kwargs or {})
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or not hasattr(Tensor, name):
             raise AttributeError(f"logits have no attribute {name!r}")
+        hidden, like, *_ = self.projection
         if not self.call.values:
-            if name in ("device", "dim", "ndim"):
-                return getattr(self.projection.hidden, name)
-            if name == "dtype":
-                return self.projection.dtype
-            if name in ("shape", "size"):
-                shape = self.projection.shape
-                if name == "shape":
-                    return shape
-                return lambda dim=None: shape if dim is None else shape[dim]
+            if name in ("device", "dim", "ndim", "dtype", "shape", "size"):
+                return getattr(hidden if name == "device" else like, name)
             if callable(getattr(Tensor, name)):
                 return lambda *rest, **named: _method(name)(self, *rest, **named)
         return getattr(self.tensor(f"the model reads their {name}"), name)
@@ -300,9 +258,7 @@ class DeferredHead:
 
 
 @contextlib.contextmanager
-def deferred_head(
-    model: nn.Module, keep_logits: bool = False, on_use: Any = None
-) -> Iterator[None]:
+def deferred_head(model: Any, keep_logits: bool = False, on_use: Any = None) -> Iterator[None]:
     """Within it, the model's logits are :class:`LazyLogits`. It warns if they get built.
 
     ``on_use()`` is called whenever the model has used its head.

@@ -66,6 +66,7 @@ FUSED = {
     "softcap": lambda z: 2.0 * F.tanh(z / 2.0),
     "uneven softcap": lambda z: (z * 0.7).tanh() * 3 / 2,
     "no change": lambda z: z.contiguous().to(z.dtype).to(dtype=z.dtype),
+    "reshapes": lambda z: z[:, :].flatten(end_dim=1).view(-1, 1, 67)[..., :67].reshape(z.shape),
     "reads sizes": lambda z: z * (z.shape[1] + z.dim() + z.size(0) + len(z.device.type)) / 20,
 }
 UNFUSED = {
@@ -76,6 +77,8 @@ UNFUSED = {
     "reciprocal": lambda z: 1 / (z * z + 1),
     "rounding": lambda z: z + torch.div(z, 2, rounding_mode="floor"),
     "narrowing": lambda z: z.float().double(),
+    "some classes": lambda z: F.pad(z[..., 1:], (1, 0)),
+    "across classes": lambda z: (z.view(-1) * 2).view(z.shape),
     "in a list": lambda z: torch.cat([z, z], dim=-1),
     "by keyword": lambda z: torch.tanh(input=z),
     "mask": lambda z: z.masked_fill(z > 1, 0.0),
