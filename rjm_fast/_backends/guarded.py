@@ -73,7 +73,7 @@ class GuardedBackend(Backend):
     """Takes its `candidates` in turn, of which the last is the fallback.
 
     All backends save the same state, so backward may run on a later one than forward did. And a
-    GPU backend writes the gradient in its last launch, so after a failure the logits are whole.
+    `KernelError` never follows the launch that writes the gradient, so the logits are still whole.
     """
 
     name = "auto"

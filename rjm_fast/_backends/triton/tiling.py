@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..gpu import KernelError
 from ..interface import Launch, real_dtype
 from .arguments import number_and_address
 from .signature import Kernel
@@ -96,4 +97,8 @@ class TiledKernel:
         most = _MAX_PROGRAMS if launch.guess is None else self._idle_programs
         self._kernel(min(tiles, most), (tiling, *own))
         if tile_losses is not None:
-            self._total(1, tiling)
+            try:
+                self._total(1, tiling)
+            except KernelError as error:
+                # The gradient may have replaced the logits, so no other backend may try again.
+                raise RuntimeError(str(error)) from error
