@@ -13,7 +13,13 @@ from ._backends.interface import NO_EXTRAS, Extras, Outputs, Result, real_dtype
 from ._core import checks, compat
 from ._core.autograd import FusedLoss
 from ._core.loss import Loss, Shape, Tensors
-from ._core.options import check_reduction
+from ._core.options import check_reduction, remembered
+
+
+@remembered
+def _check_options(reduction: Any) -> BinaryOptions:
+    """The divisor of a mean is None until the logits are counted."""
+    return BinaryOptions(*check_reduction(reduction, None))
 
 
 def _check_factor(name: str, factor: Tensor, input: Tensor) -> None:
@@ -71,10 +77,11 @@ class _BinaryLoss(Loss):
     def new_result(
         self, problem: BinaryProblem, extras: Extras, positions: Shape, with_state: bool
     ) -> Result:
-        result = super().new_result(problem, extras, (), with_state)
-        if problem.options.reduce:
-            return result
-        return result._replace(loss=torch.empty_like(problem.logits, dtype=result.loss.dtype))
+        logits, reduce = problem.logits, problem.options.reduce
+        real = real_dtype(logits.dtype)
+        # As torch's, unreduced losses lie in memory as the logits do.
+        loss = logits.new_empty((), dtype=real) if reduce else torch.empty_like(logits, dtype=real)
+        return Result(loss, loss.new_zeros(1) if with_state else None, None, None, None, None)
 
     def lay_out(self, grad_output: Tensor) -> Tensor:
         return grad_output
@@ -129,7 +136,7 @@ def binary_rjm_loss_with_logits(
     """
     if size_average is not None or reduce is not None:
         reduction = compat.legacy_reduction(size_average, reduce)
-    options = BinaryOptions(*check_reduction(reduction, None))
+    options = _check_options(reduction)
     tensors = {"input": input, "target": target}
     if weight is not None:
         tensors["weight"] = weight
@@ -181,7 +188,7 @@ class BinaryRJMLoss(compat.Loss):
         backend: str = "auto",
     ) -> None:
         super().__init__(size_average, reduce, reduction)
-        check_reduction(self.reduction, None)
+        _check_options(self.reduction)
         check_name(backend)
         self.backend = backend
         self.register_buffer("weight", weight)

@@ -58,6 +58,7 @@ _THINNED = {
     "test_dtypes": 3,
     "test_layouts": 2,
     "test_long_runs_of_masked_classes": 2,
+    "test_each_model_has_strides_of_its_own": 2,
 }
 
 

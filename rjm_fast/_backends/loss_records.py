@@ -40,10 +40,10 @@ def _layout_table(layout: binary.Layout) -> Tensor:
 
 
 def _binary_fields(launch: Launch) -> tuple[Any, ...]:
-    operands, options = binary.operands_of(launch), launch.problem.options
-    table = _layout_table(binary.layout_of(operands))
-    numbers = operands.logits.numel(), options.divisor, _split_grad_output(launch)[1]
-    return (*operands, launch.loss if options.reduce else None, table, *numbers)
+    operands, (reduce, divisor) = binary.operands_of(launch), launch.problem.options
+    loss, table = launch.loss if reduce else None, _layout_table(binary.layout_of(operands))
+    grad_output = float(launch.grad_output) if operands.grad_outputs is None else 0.0
+    return (*operands, loss, table, operands.logits.numel(), divisor, grad_output)
 
 
 def _distillation_fields(launch: Launch) -> tuple[Any, ...]:

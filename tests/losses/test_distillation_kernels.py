@@ -163,7 +163,13 @@ def test_at_and_near_the_teacher(kernel, divergence, shape):
             for dtype in (torch.float64, torch.float32)
         )
         assert (found.loss >= 0).all() and (found.loss <= 100 * distance**2).all()
-        assert relative_error(found.grad, exact[1]) <= 2 * relative_error(in_torch[1], exact[1])
+        bound = relative_error(in_torch[1], exact[1])
+        if (q := divergence.get("q", 1)) < 1:  # written out, the gradient can have more digits
+            p, y = z.softmax(1), t.softmax(1)
+            overlap = y ** (1 - q) * p**q
+            written = (p * overlap.sum(1, keepdim=True) - overlap) / (1 - q) if q else p - y
+            bound = min(bound, relative_error(written, exact[1]))
+        assert relative_error(found.grad, exact[1]) <= 2 * bound
 
 
 def test_it_is_continuous_at_the_ends(kernel):

@@ -41,4 +41,6 @@ EACH_KERNEL = [
     "backward_odd",
     "split_k_everything",
     "images",
+    "binary",
+    "distillation",
 ]

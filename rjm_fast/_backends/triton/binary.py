@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .runners import Runner
 
 _THREADS, _TILE = 128, 1024
+_INT32_END = 2**31
 
 
 class Dimensions(NamedTuple):
@@ -117,7 +118,7 @@ class BinaryLauncher:
         if not (losses.element or reduce):
             losses = OperandSpec(real)
         spans = (sum(size * step for size, step in walk.dimensions) for walk in walks if walk)
-        index = "i32" if max(count + _TILE, *spans) < 2**31 else "i64"
+        index = "i32" if max(count + _TILE, *spans) < _INT32_END else "i64"
         grad = grad if grad.element else OperandSpec(logits.element)
         warps = _THREADS // self._runner.limits.warp_size
         spec = BinarySpec(logits, target, weight, pos_weight, outputs, losses, grad, index, warps)

@@ -96,9 +96,11 @@ class TiledKernel:
         )
         most = _MAX_PROGRAMS if launch.guess is None else self._idle_programs
         self._kernel(min(tiles, most), (tiling, *own))
-        if tile_losses is not None:
-            try:
-                self._total(1, tiling)
-            except KernelError as error:
-                # The gradient may have replaced the logits, so no other backend may try again.
-                raise RuntimeError(str(error)) from error
+        if tile_losses is None:
+            return
+        try:
+            self._total(1, tiling)
+        except KernelError as error:
+            if address_of(launch.grad) == logits.data_ptr():  # so no other backend can start again
+                raise RuntimeError(f"the logits are already overwritten: {error}") from error
+            raise

@@ -1,0 +1,71 @@
+"""What only the compiled Triton kernels of the two losses can show, in the PTX emulator."""
+
+import types
+
+import pytest
+import torch
+
+from rjm_fast._backends.gpu import KernelError
+from rjm_fast._backends.interface import Launch, Stage
+from rjm_fast._backends.triton import binary
+
+from ..subjects.subject import EMULATED, assert_same
+from ..subjects.triton import needs_triton
+from ..triton_backend.emulated import EmulatedTriton
+from . import test_binary_kernels as of_binary
+from . import test_distillation_kernels as of_distillation
+
+pytestmark = [needs_triton, *EMULATED, pytest.mark.xdist_group("triton-ptx")]
+
+
+@pytest.fixture
+def small_gpu():
+    """One processor, whose blocks and warps run out of order."""
+    return types.SimpleNamespace(backend=EmulatedTriton(processors=1, order=1), device="cpu")
+
+
+def test_the_binary_loss_touches_each_element_once_in_vectors(small_gpu):
+    z, y = torch.randn(40, 1024), torch.rand(40, 1024)
+    of_binary.check(small_gpu, z, y)
+    assert small_gpu.backend.traffic("logits") == (z.nbytes, 0, z.nbytes, 0)
+    assert small_gpu.backend.traffic("grad") == (0, z.nbytes, 0, z.nbytes)
+
+
+def test_offsets_of_64_bits(small_gpu, monkeypatch):
+    monkeypatch.setattr(binary, "_INT32_END", 0)
+    of_binary.check(small_gpu, torch.randn(170, 7), torch.rand(170, 7), pos_weight=torch.rand(7))
+
+
+def test_distillation_reads_only_the_rows_that_count(small_gpu):
+    z, t = of_distillation.models((4, 2500))
+    for q, passes in ((0.0, 2), (0.5, 3)):
+        of_distillation.check(small_gpu, z, t, q=q, mask=torch.arange(4) != 1)
+        for name in ("logits", "teacher_logits"):
+            read = passes * z[1:].nbytes
+            assert small_gpu.backend.traffic(name) == (read, 0, read, 0)
+
+
+@pytest.mark.parametrize("loss", [of_binary, of_distillation], ids=["binary", "distillation"])
+def test_a_few_programs_mend_a_wrong_guess(small_gpu, loss):
+    problem = loss.problem_of(small_gpu, torch.randn(2000, 10), torch.rand(2000, 10))
+    expected, grad = loss.step(small_gpu, problem, 3.0)[1], torch.zeros(2000, 10)
+    small_gpu.backend.run(Launch(Stage.BACKWARD, problem, grad=grad, grad_output=3.0, guess=1.0))
+    assert [run.blocks for run in small_gpu.backend.kernels] == [16]
+    assert_same(grad, expected)
+
+
+def test_no_other_backend_is_offered_overwritten_logits(small_gpu, monkeypatch):
+    execute = small_gpu.backend.execute
+
+    def fail_to_add_up(name, *launch):
+        if name == "total":
+            raise KernelError("invalid argument")
+        execute(name, *launch)
+
+    monkeypatch.setattr(small_gpu.backend, "execute", fail_to_add_up)
+    problem = of_distillation.problem_of(small_gpu, *of_distillation.models((19, 10)))
+    with pytest.raises(KernelError):
+        of_distillation.step(small_gpu, problem)
+    with pytest.raises(RuntimeError, match="already overwritten") as raised:
+        of_distillation.step(small_gpu, problem, grad=problem.logits)
+    assert raised.type is RuntimeError
