@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import functools
 import multiprocessing
 import os
 import sys
@@ -57,22 +56,17 @@ def _start(options: argparse.Namespace) -> Results:
     return old
 
 
-def _measure(options: argparse.Namespace, group: str, case: Case) -> list[Run]:
-    case = case.quick() if options.quick else case
-    names = trials.contenders_in(case, options.device)
-    names = [name for name in names if not any(word in name for word in options.without)]
-    return trials.measure(group, case, options.device, names)
-
-
 def _runs(options: argparse.Namespace, group: str) -> Iterator[list[Run]]:
-    measure = functools.partial(_measure, options, group)
+    def measure(case: Case) -> list[Run]:
+        case = case.quick() if options.quick else case
+        names = trials.contenders_in(case, options.device)
+        names = [name for name in names if not any(word in name for word in options.without)]
+        return trials.measure(group, case, options.device, names)
+
     if group == SWEEP:
-        yield sweep.sweep(
-            measure, options.seed, 1 if options.quick else options.seconds, options.only
-        )
-    for case in SUITES[options.suite].get(group, ()):
-        if options.only in case.label:
-            yield measure(case)
+        seconds = 1 if options.quick else options.seconds
+        yield sweep.sweep(measure, options.seed, seconds, options.only)
+    yield from (measure(x) for x in SUITES[options.suite].get(group, ()) if options.only in x.label)
 
 
 def _benchmark(options: argparse.Namespace, groups: list[str]) -> tuple[Results, list[Run]]:
@@ -85,10 +79,8 @@ def _benchmark(options: argparse.Namespace, groups: list[str]) -> tuple[Results,
         measured += runs
         if options.json:
             results.write(found, options.json)
-        print(
-            f"{time.monotonic() - start:4.0f} s  {group}: {case * (group != SWEEP)}",
-            file=sys.stderr,
-        )
+        done = group if group == SWEEP else f"{group}: {case}"
+        print(f"{time.monotonic() - start:4.0f} s  {done}", file=sys.stderr)
     if not measured:
         raise InputError(f"no case of {', '.join(groups)} has {options.only!r} in its label")
     return found, measured
