@@ -10,13 +10,14 @@ from ..harness.turns import Schedule
 
 # Jobs.
 LOSS, BINARY, HEAD, LOG_PROB = "", "binary loss", "head", "log-probability head"
-DISTILLATION, DISTILLATION_HEAD = "distillation", "distillation head"
+DISTILLATION, DISTILLATION_HEAD, DPO = "distillation", "distillation head", "DPO step"
 
 # Contenders. In a run, our name is followed by the backend's. After a comma, a contender may have
 # an option of its own.
 OURS, EAGER, COMPILED, CHUNKED = "rjm_fast", "eager", "compiled", "chunked"
 FORMULA, COMPILED_FORMULA = "RJM", "compiled RJM"
 TRL, LIGER, QUACK, CUT = "TRL", "Liger", "quack", "Cut Cross Entropy"
+TRL_DROPPING = "TRL dropping masked rows"
 COPY, PRODUCTS = "copy", "bare products"  # the work that any loss, or any head, must do
 
 # Options.
@@ -148,6 +149,7 @@ CPU = {
             schedule=Schedule(rounds=0),
         ),
     ],
+    "dpo-head": [Case(DPO, _VOCABULARY, (OURS, TRL, TRL_DROPPING), features=(576,))],
 }
 
 _LLAMA, _FUSED = (4096, 128256), (*_TORCH, LIGER, QUACK)

@@ -20,6 +20,7 @@ from ..harness import turns
 from ..harness.results import Run
 from ..harness.timing import Trial
 from . import cases as c
+from . import dpo
 from .contenders import loss_of
 
 # Every process draws the same data. Repeating a long block makes that quick, and a prime length
@@ -127,6 +128,8 @@ def _step(contender: str, case: c.Case, device: torch.device) -> Callable[..., o
 
 def trial_for(contender: str, case: c.Case, device: torch.device) -> Trial:
     case = case.seen_by(contender)
+    if case.job == c.DPO:
+        return dpo.trial_for(contender, case, device)
     batches = _batches(case, device)
     if contender in (c.COPY, c.PRODUCTS):
         work = _least_work(case, next(batches)[0])

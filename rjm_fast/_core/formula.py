@@ -90,6 +90,14 @@ def divisor_of(problem: Any) -> Tensor:
     return logits.new_zeros((), dtype=real_dtype(logits.dtype)) + divisor
 
 
+def _may_be_differentiated(tensor: Tensor) -> bool:
+    if tensor.requires_grad:
+        return True
+    if compat.is_tracing():
+        return compat.is_transformed((tensor,))
+    return compat.has_tangent(tensor) or torch.func.debug_unwrap(tensor) is not tensor
+
+
 def expand_rows(problem: Problem) -> Rows:
     """Give each class of each row its log-probability and its share of the target."""
     logits, target, weight, options, sample_weight = problem
@@ -100,11 +108,14 @@ def expand_rows(problem: Problem) -> Rows:
 
     silent = divisor == 0
     if sample_weight is not None and classes:
-        # Only rows without a distribution: the others keep their mixed second derivatives.
-        undefined = ~logits.amax(1).isfinite()
-        if target.is_floating_point():
-            undefined = undefined | ~target.sum(1).isfinite()
-        silent = silent | (undefined & (sample_weight == 0)).unsqueeze(1)
+        weightless = sample_weight == 0
+        if _may_be_differentiated(sample_weight):
+            # Then the rows that have a distribution keep their mixed second derivatives.
+            undefined = ~logits.amax(1).isfinite()
+            if target.is_floating_point():
+                undefined = undefined | ~target.sum(1).isfinite()
+            weightless = weightless & undefined
+        silent = silent | weightless.unsqueeze(1)
     if target.is_floating_point():
         given = target.to(logits.dtype)
     else:

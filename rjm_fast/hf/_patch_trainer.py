@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from packaging.version import Version
 from torch import Tensor
 
-from . import _supervised
+from . import _supervised, _trl_heads
 from ._head import head_of
 from ._loss import DEFAULTS, given_options, language_model_defaults
 from ._patch import patch_of
@@ -44,9 +44,14 @@ def patch_trainer(
     model's own :func:`patch` if it has one, and otherwise has its default. A multi-label
     classifier trains :class:`rjm_fast.BinaryRJMLoss`, and takes only ``weight`` and ``backend``.
 
+    TRL's ``DPOTrainer``, ``KTOTrainer``, ``GRPOTrainer``, ``RLOOTrainer`` and
+    ``DistillationTrainer`` keep their own loss and logs, and get only the fused head. They take
+    ``backend``, ``max_scratch_bytes`` and ``skip_ignored``. For distillation, ``q`` selects that of
+    `linear_distillation_loss` in place of the trainer's ``beta``.
+
     Args:
-        trainer: A ``Trainer``, a ``Seq2SeqTrainer``, TRL's ``SFTTrainer``, or a subclass that keeps
-            or calls their ``compute_loss``. It is changed in place.
+        trainer: A ``Trainer``, a ``Seq2SeqTrainer``, TRL's ``SFTTrainer``, one of those five, or a
+            subclass that keeps or calls their ``compute_loss``. It is changed in place.
         keep_logits: Always build the logits, for a model whose head cannot be fused.
         q: The power of the target's probability. If ``ce_weight`` is not given either, it is 0.1
             for a language model, and 0.5 for a classifier.
@@ -86,6 +91,11 @@ def patch_trainer(
     of_trl = any(base.__module__.startswith("trl.") for base in kind.__mro__)
     for library in ("transformers", "trl")[: 1 + of_trl]:
         _check_version(library)
+    if stock := _trl_heads.stock_class(trainer):
+        given |= {"keep_logits": True} if keep_logits else {}
+        if bases := _trl_heads.install(trainer, kind, stock, given):
+            change_class(trainer, kind, *bases)
+        return trainer
     sft = _supervised.sft_class(trainer)
     if of_trl and not sft:
         raise _supervised.own_loss(f"{kind.__name__} has a loss of its own")

@@ -262,6 +262,17 @@ def test_inplace_backward_spares_logits_that_others_keep_unseen(sharing):
     assert_close(*(torch.autograd.grad(each, hidden)[0] for each in (loss, exact)))
 
 
+def test_a_weightless_row_has_no_gradient_for_an_infinite_grad_output(backend):
+    logits, target, _ = make_case((4, 9), device=backend.device)
+    weights = torch.tensor([0.0, 1, 0, 1], device=backend.device)
+
+    def loss(values):
+        return backend.loss(values, target, sample_weight=weights) * torch.inf
+
+    for grad in torch.func.grad(loss)(logits), *torch.autograd.grad(loss(logits.requires_grad_()), logits):
+        assert not grad[::2].any()
+
+
 PRODUCERS = {
     "attention": lambda x: F.scaled_dot_product_attention(*[x[None, None]] * 3)[0, 0],
     "inverse": torch.linalg.inv,
