@@ -3,7 +3,6 @@ site_name: rjm_fast
 docs_dir: build/pages
 site_dir: build/site
 use_directory_urls: false
-exclude_docs: docs/results/*.md
 
 theme:
   name: material

@@ -16,6 +16,7 @@ from ._distillation import distillation_loss
 from ._functional import cross_entropy, rjm_loss, rjm_loss_and_grad
 from ._linear.distillation import linear_distillation_loss
 from ._linear.functional import linear_cross_entropy, linear_rjm_loss
+from ._linear.log_prob import linear_log_prob_and_entropy
 from ._log_prob import LogProbAndEntropy, log_prob_and_entropy
 from ._modules import LinearRJMLoss, RJMLoss
 from ._stats import RJMFullStats, RJMStats
@@ -39,6 +40,7 @@ __all__ = [
     "distillation_loss",
     "linear_cross_entropy",
     "linear_distillation_loss",
+    "linear_log_prob_and_entropy",
     "linear_rjm_loss",
     "log_prob_and_entropy",
     "rjm_loss",

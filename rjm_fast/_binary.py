@@ -148,7 +148,7 @@ def binary_rjm_loss_with_logits(
 class BinaryRJMLoss(compat.Loss):
     """The multi-label Reduced Jeffries-Matusita loss, for ``nn.BCEWithLogitsLoss``.
 
-    It calls :func:`binary_rjm_loss_with_logits`, which has the formula. ``weight`` and
+    It calls `binary_rjm_loss_with_logits`, which has the formula. ``weight`` and
     ``pos_weight`` are buffers, and the whole ``state_dict``.
 
     Args:

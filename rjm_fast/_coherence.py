@@ -57,8 +57,12 @@ def coherence_penalty(
 class CoherencePenalty(nn.Module):
     """The penalty ``strength * sum(f_i . f_j for i != j)`` on a batch of features.
 
-    The arguments are those of :func:`coherence_penalty`. Each is an attribute that may be changed
-    between calls.
+    `coherence_penalty` has the details. Each argument is an attribute that may be changed between
+    calls.
+
+    Args:
+        strength: At least 0; a number, or a 0-d tensor without gradient.
+        reduction: ``"sum"``, or ``"mean"`` over the ``N * (N - 1)`` ordered pairs.
 
     Shape:
         - Input: ``(N, ...)``.

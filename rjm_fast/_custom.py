@@ -130,7 +130,7 @@ def custom_loss(
     """Compute ``sum(weight * y * h(softmax(input)))`` for your own ``h``.
 
     ``lambda p: 1 - p.sqrt()`` gives RJM and ``lambda p: -p.log()`` cross entropy. The other
-    arguments are those of :func:`rjm_loss`.
+    arguments are those of `rjm_loss`.
 
     Args:
         input: Logits of shape ``(C)``, ``(N, C)`` or ``(N, C, d1, ...)``.
@@ -171,8 +171,16 @@ def custom_loss(
 class CustomLoss(compat.WeightedLoss):
     """The loss ``sum(weight * y * h(p))`` for your own ``h``, on logits.
 
-    The arguments are those of :func:`custom_loss`. Each is an attribute that may be changed between
-    calls. ``weight`` is a buffer, and an ``h`` that is a module brings its parameters along.
+    `custom_loss` has the details. Each argument is an attribute that may be changed between calls.
+    ``weight`` is a buffer, and an ``h`` that is a module brings its parameters along.
+
+    Args:
+        h: A function or module of differentiable torch operations, which acts on each probability.
+        log_space: Give ``h`` the log-probabilities, which keep their digits at both ends.
+        weight: One weight a class, shape ``(C)``.
+        ignore_index: A target with this value gives no loss and no gradient, and is not counted.
+        reduction: ``"mean"``, ``"sum"`` or ``"none"``.
+        label_smoothing: In [0, 1].
 
     Shape:
         - Input: ``(C)``, ``(N, C)`` or ``(N, C, d1, ...)``.

@@ -127,7 +127,7 @@ def rjm_loss(
         sample_weight: A factor of any sign on each position's loss. It does not change the
             denominator of ``"mean"``. A position of weight 0 gives no loss and no gradient.
         normalizer: Replaces the denominator of ``"mean"``; a number or a tensor on any device.
-        return_stats: ``True`` also returns :class:`RJMStats`, and ``"all"`` :class:`RJMFullStats`.
+        return_stats: ``True`` also returns `RJMStats`, and ``"all"`` `RJMFullStats`.
         inplace_backward: Let backward write the gradient over ``input`` where that is safe.
         backend: ``"auto"``, ``"cpu"``, ``"triton"``, ``"cuda"`` or ``"torch"``.
         process_group: The ranks over which the classes are sharded, in rank order. Index
@@ -357,18 +357,33 @@ def rjm_loss_and_grad(
 ) -> tuple[Any, Tensor]:
     """Compute the loss and its gradient in one step, without autograd.
 
-    The other arguments are those of :func:`rjm_loss`.
+    `rjm_loss` has the formula, and describes its options in full.
 
     Args:
         input: The logits.
         target: Class indices or probabilities.
         grad_scale: A number or 0-d tensor, applied to the gradient before it is rounded.
         out: Where to write the gradient: ``input`` itself, or a separate tensor like it.
+        weight: One weight a class, shape ``(C)``.
+        ignore_index: A target with this value gives no loss and no gradient, and is not counted.
+        reduction: ``"mean"``, ``"sum"`` or ``"none"``.
+        label_smoothing: In [0, 1].
+        q: In [0, 1]; a number or a 0-d tensor. At 0 the loss is half of cross entropy.
+        ce_weight: How much cross entropy to add; a number or a 0-d tensor.
+        logit_scale: A positive factor on the logits.
+        softcap: A positive bound on the scaled logits.
+        z_loss: The weight of a penalty on the softmax's normaliser.
+        sample_weight: A factor on each position's loss.
+        normalizer: Replaces the denominator of ``"mean"``.
+        return_stats: ``True`` also returns `RJMStats`, and ``"all"`` `RJMFullStats`.
+        backend: ``"auto"``, ``"cpu"``, ``"triton"``, ``"cuda"`` or ``"torch"``.
+        process_group: The ranks over which the classes are sharded.
+        class_range: This rank's first class, and the number of all classes.
 
     Returns:
         ``(loss, grad)``, where ``grad`` is ``grad_scale`` times the gradient of ``loss`` (of its
         sum for ``reduction="none"``) with respect to ``input``. The first item is what
-        :func:`rjm_loss` returns, so with ``return_stats`` the result is ``((loss, stats), grad)``.
+        `rjm_loss` returns, so with ``return_stats`` the result is ``((loss, stats), grad)``.
 
     Example:
         >>> logits = torch.zeros(1, 4)

@@ -100,8 +100,28 @@ class _LossModule(compat.WeightedLoss, Generic[Returned]):
 class RJMLoss(_LossModule[Returned]):
     """The Reduced Jeffries-Matusita loss, ``1 - sqrt(p_target)``, for ``nn.CrossEntropyLoss``.
 
-    The arguments are those of :func:`rjm_loss`. Each is an attribute that may be changed between
-    calls; ``weight`` is a buffer, and the whole ``state_dict``.
+    `rjm_loss` has the formula. Each argument is an attribute that may be changed between calls;
+    ``weight`` is a buffer, and the whole ``state_dict``, as in torch.
+
+    Args:
+        weight: One weight a class, shape ``(C)``.
+        size_average: Deprecated, as in torch.
+        ignore_index: A target with this value gives no loss and no gradient, and is not counted.
+        reduce: Deprecated, as in torch.
+        reduction: ``"mean"``, ``"sum"`` or ``"none"``.
+        label_smoothing: In [0, 1].
+        q: In [0, 1]; a number or a 0-d tensor. At 0 the loss is half of cross entropy.
+        ce_weight: How much cross entropy to add; a number or a 0-d tensor.
+        logit_scale: A positive factor on the logits.
+        softcap: A positive bound on the scaled logits.
+        z_loss: The weight of a penalty on the softmax's normaliser.
+        sample_weight: A factor on each position's loss.
+        normalizer: Replaces the denominator of ``"mean"``.
+        return_stats: ``True`` also returns `RJMStats`, and ``"all"`` `RJMFullStats`.
+        inplace_backward: Let backward write the gradient over the input where that is safe.
+        backend: ``"auto"``, ``"cpu"``, ``"triton"``, ``"cuda"`` or ``"torch"``.
+        process_group: The ranks over which the classes are sharded.
+        class_range: This rank's first class, and the number of all classes.
 
     Shape:
         - Input: ``(C)``, ``(N, C)`` or ``(N, C, d1, ...)``.
@@ -180,16 +200,47 @@ class RJMLoss(_LossModule[Returned]):
         normalizer: float | Tensor | None = None,
         sample_weight: Tensor | None = None,
     ) -> Returned:
-        """Return the loss, or ``(loss, stats)``. An option given here overrides the module's."""
+        """Return the loss, or ``(loss, stats)``.
+
+        Args:
+            input: The logits.
+            target: Class indices or probabilities.
+            normalizer: Replaces the module's for this call.
+            sample_weight: Replaces the module's for this call.
+        """
         return rjm_loss(input, target, **self._options(normalizer, sample_weight))
 
 
 class LinearRJMLoss(_LossModule[Returned]):
     """A linear layer and the RJM loss of its logits, which are never held whole.
 
-    The layer is ``self.linear``, an ``nn.Linear``: call it for logits, or tie its weight. With
-    ``process_group``, ``num_classes`` is this rank's shard. The other arguments are those of
-    :func:`linear_rjm_loss`.
+    The layer is ``self.linear``, an ``nn.Linear``: call it for logits, or tie its weight. The
+    options are attributes that may be changed between calls, and `linear_rjm_loss` describes them
+    in full.
+
+    Args:
+        in_features: The width of the hidden states.
+        num_classes: The number of classes; with ``process_group``, those of this rank.
+        bias: Whether the layer has one.
+        device: Where to make the layer.
+        dtype: That of the layer.
+        max_scratch_bytes: The memory for a chunk of rows.
+        skip_ignored: Whether to leave ignored rows out of the products, for a host sync on a GPU.
+        weight: One weight a class, shape ``(C)``.
+        ignore_index: The target that is ignored and not counted. ``None`` means -100.
+        reduction: ``"mean"``, ``"sum"`` or ``"none"``.
+        label_smoothing: In [0, 1].
+        q: In [0, 1]; a number or a 0-d tensor. At 0 the loss is half of cross entropy.
+        ce_weight: How much cross entropy to add; a number or a 0-d tensor.
+        logit_scale: A positive factor on the logits.
+        softcap: A positive bound on the scaled logits.
+        z_loss: The weight of a penalty on the softmax's normaliser.
+        sample_weight: A factor on each position's loss.
+        normalizer: Replaces the denominator of ``"mean"``.
+        return_stats: ``True`` also returns `RJMStats`, and ``"all"`` `RJMFullStats`.
+        backend: ``"auto"``, ``"cpu"``, ``"triton"``, ``"cuda"`` or ``"torch"``.
+        process_group: The ranks over which the classes are sharded.
+        class_range: This rank's first class, and the number of all classes.
 
     Shape:
         - Input: ``(..., in_features)``.
@@ -269,7 +320,14 @@ class LinearRJMLoss(_LossModule[Returned]):
         normalizer: float | Tensor | None = None,
         sample_weight: Tensor | None = None,
     ) -> Returned:
-        """Return the loss, or ``(loss, stats)``. An option given here overrides the module's."""
+        """Return the loss, or ``(loss, stats)``.
+
+        Args:
+            input: The hidden states.
+            target: Class indices or probabilities.
+            normalizer: Replaces the module's for this call.
+            sample_weight: Replaces the module's for this call.
+        """
         if other := module_access.skipped_work(self.linear):
             raise TypeError(
                 f"linear must be a plain nn.Linear, got {other}, whose own work (an adapter's, "

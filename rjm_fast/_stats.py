@@ -30,10 +30,10 @@ class RJMFullStats(NamedTuple):
     """What ``return_stats="all"`` adds. None of it has a gradient, and none of it is weighted.
 
     Attributes:
-        nll: As in :class:`RJMStats`.
-        prediction: As in :class:`RJMStats`.
+        nll: As in `RJMStats`.
+        prediction: As in `RJMStats`.
         entropy: That of the predicted distribution at each position, in nats; 0 where ignored.
-            For one with a gradient, see :func:`log_prob_and_entropy`.
+            For one with a gradient, see `log_prob_and_entropy`.
         counted: For each position, whether its target is not ``ignore_index``.
         perplexity: 0-d: ``exp`` of the mean ``nll`` of the counted positions; NaN without any.
         accuracy: 0-d: the fraction of the counted positions whose prediction is the target. For

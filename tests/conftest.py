@@ -108,7 +108,9 @@ def _same_start(monkeypatch):
     monkeypatch.delenv("RJM_FAST_BACKEND", raising=False)
     autograd.plans.clear()
     guess.histories.clear()
-    guess.holders.clear()
+    for holder in guess.holders.values():
+        if earlier := holder():
+            earlier.held.clear()
     torch.manual_seed(0)
 
 

@@ -1,7 +1,6 @@
 """Signatures, modules, the choice of backend, and what bad arguments are told."""
 
 import copy
-import doctest
 import inspect
 import pickle
 import warnings
@@ -36,14 +35,6 @@ def test_positional_arguments_are_torchs(ours, torchs):
         return [(p.name, p.default) for p in parameters if p.kind is not p.KEYWORD_ONLY]
 
     assert positional(ours) == positional(torchs)
-
-
-@pytest.mark.parametrize("name", rjm_fast.__all__)
-def test_docstring_examples(name):
-    public, runner = getattr(rjm_fast, name), doctest.DocTestRunner()
-    assert public.__doc__
-    for test in doctest.DocTestFinder().find(public, globs={**vars(rjm_fast), "torch": torch}):
-        assert runner.run(test).failed == 0
 
 
 def test_legacy_reduction_arguments():

@@ -1,34 +1,53 @@
-"""The examples in the docs run, and their links lead somewhere."""
+"""The reference is complete, and the examples run. `make docs` checks the links."""
 
+import doctest
+import inspect
 import re
 from pathlib import Path
 
 import pytest
+import torch
+
+import rjm_fast
+import rjm_fast.hf
 
 ROOT = Path(__file__).resolve().parent.parent
+PUBLIC = {
+    f"{module.__name__}.{name}": getattr(module, name)
+    for module in (rjm_fast, rjm_fast.hf, rjm_fast.theory)
+    for name in module.__all__
+    if name != "theory"
+}
+# These need a trainer or ranks, and run in tests/hf/test_examples.py and test_data_parallel.py.
+RUN_ELSEWHERE = {"transformers.md", "distributed.md"}
 
 
 def examples(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    return re.findall(r"```py(?:thon)?\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-def example_in_docs(text, page="docs/transformers.md"):
-    (block,) = [block for block in examples(page) if text in block]
-    return block
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/theory.md"])
-def test_examples_run(page):
-    blocks = examples(page)
-    assert blocks
-    names = {}
-    for block in blocks:
-        exec(block, names)
+PAGES = [x for x in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")) if examples(x)]
 
 
 @pytest.mark.parametrize(
-    "page", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=lambda p: p.name
+    "page", sorted(x for x in PAGES if x.name not in RUN_ELSEWHERE), ids=lambda page: page.name
 )
-def test_links(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_examples_run(page):
+    names = {}
+    for block in examples(page):
+        exec(block, names)
+
+
+def test_the_reference_lists_every_public_name():
+    listed = re.findall(r"^::: (.*)", (ROOT / "docs/reference.md").read_text(), re.MULTILINE)
+    assert sorted(listed) == sorted(PUBLIC)
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_a_docstring_describes_every_argument_and_its_examples_run(name):
+    public = PUBLIC[name]
+    described = re.findall(r"^    (\w+): ", inspect.getdoc(public), re.MULTILINE)
+    assert [x for x in inspect.signature(public).parameters if x not in described] == []
+    names = {**vars(rjm_fast), **vars(rjm_fast.hf), "torch": torch}
+    for test in doctest.DocTestFinder().find(public, globs=names):
+        assert doctest.DocTestRunner().run(test).failed == 0

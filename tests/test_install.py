@@ -46,7 +46,7 @@ def test_the_sdist_has_every_native_source(built_without_a_compiler):
     (sdist,) = built_without_a_compiler.glob("*.tar.gz")
     with tarfile.open(sdist) as archive:
         names = {name.partition("/")[2] for name in archive.getnames()}
-    sources = [*ROOT.glob("csrc/*/*"), *ROOT.glob("buildsys/*.py")]
+    sources = [*ROOT.glob("csrc/**/*.*"), *ROOT.glob("buildsys/*.py")]
     assert {str(path.relative_to(ROOT)) for path in sources} <= names
 
 

@@ -157,6 +157,12 @@ class WideRows {
     const bool with_entropy = classes_.has_entropy_gradient();
     if (cut.packs <= 0 || call_.grad_strides.classes != 1 || (skew != 0 && with_entropy))
       cut = {0, 0};
+    // These come first, so that what only they need holds no register in the loops below.
+    for_singles(cut, [&](int c) {
+      const auto logit = load_fragment<1>(logits + c * call_.logit_strides.classes, 1);
+      const Real value = classes_.gradient(factors, logit, row_.begin + c, 1).at[0];
+      store(grad + c * call_.grad_strides.classes, narrow<T>(value));
+    });
 
     const auto read = [&](int pack) {
       return load(pack < config_.held ? held(pack) : packs + pack);
@@ -181,11 +187,6 @@ class WideRows {
         end = begin;
       }
     }
-    for_singles(cut, [&](int c) {
-      const auto logit = load_fragment<1>(logits + c * call_.logit_strides.classes, 1);
-      const Real value = classes_.gradient(factors, logit, row_.begin + c, 1).at[0];
-      store(grad + c * call_.grad_strides.classes, narrow<T>(value));
-    });
   }
 
   const Call& call_;

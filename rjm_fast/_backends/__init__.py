@@ -48,9 +48,12 @@ def load(name: str) -> Backend | str:
 
 
 def available_backends() -> list[str]:
-    """Return the values of ``backend`` that can run on this machine, the fallback last.
+    """List the backends that can run on this machine.
 
     ``rjm-fast info`` says why the others cannot.
+
+    Returns:
+        Values for the option ``backend``, with the fallback, ``"torch"``, last.
 
     Example:
         >>> "torch" in available_backends()

@@ -31,6 +31,7 @@ def _parallel_for_address() -> int:
 class CpuBackend(Backend):
     name = "cpu"
     takes_unchecked_targets = True
+    needs_state = False
 
     def __init__(self, instruction_set: str | None = None) -> None:
         self._kernels = import_extension(

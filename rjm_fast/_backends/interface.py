@@ -124,7 +124,7 @@ class RowSums(NamedTuple):
     pivot_level: Tensor
     pivot_weight: Tensor
     others: Tensor
-    tail: Tensor
+    tail: Tensor  # unspecified for probability targets
     mass: Tensor
     top_mass: Tensor
     power: Tensor

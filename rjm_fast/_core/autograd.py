@@ -241,7 +241,8 @@ def _backward(
             return None, None
         grad_output = torch.zeros_like(entropy_grad_output)
     (fused, plan, backend, options, versions), names, guess = ctx.call
-    saved, written = ctx.saved_tensors, None
+    *given, state, pivots, row_loss = ctx.saved_tensors
+    input, written = given[0], None
     if versions:
         compat.untraced(memory.check_versions, versions)
     is_sharded = getattr(options, "class_total", 0)
@@ -253,12 +254,12 @@ def _backward(
     if guess is not None and route == KERNEL:
         grad, is_right = guess.take(grad_output)
         if is_right and not of_weights:
-            if not host.are_readable(*saved):  # whether the call fails must not depend on a guess
-                memory.require_readable(dict(zip(names, saved, strict=False)))
-            return fused.loss.as_input(grad, saved[0], options), None
+            if not host.are_readable(*given):  # whether the call fails must not depend on a guess
+                memory.require_readable(dict(zip(names, given, strict=True)))
+            return fused.loss.as_input(grad, input, options), None
         written = None if grad is None else (grad, guess.grad_output)
 
-    tensors, (state, pivots, row_loss) = dict(zip(names, saved, strict=False)), saved[-3:]
+    tensors = dict(zip(names, given, strict=True))
     if route == FORMULA:
         if isinstance(options.divisor, Tensor) and state is not None and fused.loss.keeps_state:
             options = options._replace(divisor=row_math.inverse_of(state[-1]))
@@ -269,7 +270,7 @@ def _backward(
         if fused.loss.keeps_state:
             inverse = state[-1]
         else:
-            placed = read_tensors(options, saved[0], traced=True)
+            placed = read_tensors(options, input, traced=True)
             inverse = row_math.inverse_of(formula.divisor_of(fused.loss.check(tensors, placed)[0]))
         weights = tensors["sample_weight"]
         weights_grad = formula.sample_weight_gradient(weights, row_loss, inverse, grad_output)
@@ -284,8 +285,8 @@ def _backward(
         )
     elif of_input:
         if plan is None:  # forward took the operator
-            plan = CallPlan(fused.loss, pick(backend, saved[0].device))
-            options = read_tensors(options, saved[0])
+            plan = CallPlan(fused.loss, pick(backend, input.device))
+            options = read_tensors(options, input)
         overwrite = plan.overwrites and not compat.is_graph_retained()
         arguments = (
             tensors,

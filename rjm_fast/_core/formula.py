@@ -90,7 +90,7 @@ def divisor_of(problem: Any) -> Tensor:
     return logits.new_zeros((), dtype=real_dtype(logits.dtype)) + divisor
 
 
-def _may_be_differentiated(tensor: Tensor) -> bool:
+def may_be_differentiated(tensor: Tensor) -> bool:
     if tensor.requires_grad:
         return True
     if compat.is_tracing():
@@ -109,7 +109,7 @@ def expand_rows(problem: Problem) -> Rows:
     silent = divisor == 0
     if sample_weight is not None and classes:
         weightless = sample_weight == 0
-        if _may_be_differentiated(sample_weight):
+        if may_be_differentiated(sample_weight):
             # Then the rows that have a distribution keep their mixed second derivatives.
             undefined = ~logits.amax(1).isfinite()
             if target.is_floating_point():

@@ -167,7 +167,9 @@ def _backward(
         of_input = of_input.view(saved[0].shape)
     of_weights = None
     if needed[3]:  # they are the last of the user's tensors
-        of_weights = _sample_weight_gradient(plan.head_again(saved, options), saved[-1], grad_output)
+        of_weights = _sample_weight_gradient(
+            plan.head_again(saved, options), saved[-1], grad_output
+        )
         of_weights = of_weights.view(saved[-2].shape)
     return of_input, of_weight, of_bias, of_weights
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._backends import host, pick
 from .._backends.interface import Extras, Outputs, Problem, Result
-from .._core import compat, dispatch
+from .._core import compat, dispatch, formula
 from .._core.options import check_value, flag, read_tensors, tensors_among
 from .._parallel import sharded
 from . import autograd, chunks, ops, passes
@@ -44,9 +44,9 @@ def apply(
         given = max_scratch_bytes, skip_ignored, predict_ignored, backend
         context = torch.is_grad_enabled(), compat.has_saved_tensor_hooks()
         if structure := host.structure(tensors, options, extras, given, context):
-            teacher = tensors["teacher_weight"].shape if "teacher_weight" in tensors else None
-            sizes = tensors["linear_weight"].shape, teacher, max_scratch_bytes
-            key = structure, sizes, _autocast_dtype(input), _is_capturing(input)
+            student, teacher = tensors["linear_weight"], tensors.get("teacher_weight")
+            sizes = getattr(student, "shape", None), getattr(teacher, "shape", None)
+            key = structure, sizes, max_scratch_bytes, _autocast_dtype(input), _is_capturing(input)
             plan = plans.get(key)
     if plan is not None:
         return _in_shape(_by_kernel(plan, tensors, options), input, options)
@@ -136,7 +136,10 @@ def _join(
     plan: Plan, tensors: dict[str, Tensor], options: Any, shard: sharded.Shard, needed: Wanted
 ) -> tuple[Plan, Any]:
     """Agree with the other ranks on the batch, and on all that decides the head's collectives."""
-    options, settings = options._replace(class_start=shard.start, class_total=shard.total), plan.settings
+    options, settings = (
+        options._replace(class_start=shard.start, class_total=shard.total),
+        plan.settings,
+    )
     head = chunks.check_head(tensors, read_tensors(options, tensors["input"]), settings)
     (hidden, weight, _, dtype), loss = head.layer, head.loss
     assert isinstance(loss, Labels)
@@ -183,16 +186,7 @@ def _by_formula(tensors: Any, options: Any, extras: Extras, settings: Settings) 
     # Their zero gradient times their NaN would still be NaN in the weight's gradient.
     broken = ~(active | hidden.isfinite().all(1)).unsqueeze(1)
     logits = F.linear(hidden.masked_fill(broken, 0.0), weight, bias)
-    if not _may_be_differentiated(tensors.get("sample_weight")):
+    if not ("sample_weight" in tensors and formula.may_be_differentiated(tensors["sample_weight"])):
         # A weight of 0 times an infinite grad_output would be NaN too.
         logits = torch.where(active.unsqueeze(1), logits, logits.detach())
     return loss.formula(logits.masked_fill(broken, torch.nan), extras)
-
-
-def _may_be_differentiated(weights: Tensor | None) -> bool:
-    """Whether rows of weight 0 may have mixed second derivatives to give."""
-    if weights is None or weights.requires_grad:
-        return weights is not None
-    if compat.is_tracing():
-        return compat.is_transformed((weights,))
-    return compat.has_tangent(weights) or torch.func.debug_unwrap(weights) is not weights

@@ -19,7 +19,15 @@ from .._backends.interface import Backend, Extras, Launch, Result, Stage, real_d
 from .._core import checks
 from . import products
 from .layer import STUDENT, Layer, Part, as_layer, check_layer, pitch_of, take
-from .row_losses import Labels, RowLoss, active_rows, as_labels, as_teacher, check_labels, check_teacher
+from .row_losses import (
+    Labels,
+    RowLoss,
+    active_rows,
+    as_labels,
+    as_teacher,
+    check_labels,
+    check_teacher,
+)
 
 if TYPE_CHECKING:
     from .._parallel.sharded import Shard
@@ -254,7 +262,9 @@ def run_chunks(
         elif grad_outputs is None:
             backend.run(Launch(_STEP, problem, *result, None, logits))
         else:
-            scale, of_entropy = (take(x, part) if x is not None and x.dim() else x for x in grad_outputs)
+            scale, of_entropy = (
+                take(x, part) if x is not None and x.dim() else x for x in grad_outputs
+            )
             backend.run(Launch(_STEP, problem, *result, None, logits, scale, None, of_entropy))
         del problem  # before the next chunk makes its own copy of the targets
         if goes_through:

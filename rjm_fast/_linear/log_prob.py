@@ -53,7 +53,8 @@ def linear_log_prob_and_entropy(
 
     Example:
         >>> hidden, matrix = torch.ones(1, 2, 8, requires_grad=True), torch.zeros(4, 8)
-        >>> log_prob, entropy = linear_log_prob_and_entropy(hidden, matrix, torch.tensor([[3, -100]]))
+        >>> target = torch.tensor([[3, -100]])
+        >>> log_prob, entropy = linear_log_prob_and_entropy(hidden, matrix, target)
         >>> (-log_prob - 0.01 * entropy).sum().backward()
         >>> log_prob.detach(), entropy.detach()
         (tensor([[-1.3863,  0.0000]]), tensor([[1.3863, 0.0000]]))

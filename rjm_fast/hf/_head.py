@@ -78,7 +78,7 @@ def classes_of(layer: Any) -> int:
 def with_operands(layer: Any, hidden: Tensor, compute: Compute) -> Any:
     """Return ``compute(input, weight, bias)``, whose ``F.linear`` would be ``layer(hidden)``.
 
-    The layer must have no :func:`obstacle`.
+    The layer must have no `obstacle`.
     """
     inner, adapters = _unwrap(layer)
     if inner is None:

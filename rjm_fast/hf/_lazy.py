@@ -259,7 +259,7 @@ class DeferredHead:
 
 @contextlib.contextmanager
 def deferred_head(model: Any, keep_logits: bool = False, on_use: Any = None) -> Iterator[None]:
-    """Within it, the model's logits are :class:`LazyLogits`. It warns if they get built.
+    """Within it, the model's logits are `LazyLogits`. It warns if they get built.
 
     ``on_use()`` is called whenever the model has used its head.
     """

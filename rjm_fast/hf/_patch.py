@@ -238,9 +238,9 @@ def patch(
     The head and the loss are fused, so the logits are never built and ``output.logits`` is
     ``None``. The forward also takes a ``sample_weight``, aligned like ``labels``. Calls without
     labels are unchanged, and patching again replaces the options. If the first backward pass in
-    training goes round this loss, it raises. With a trainer, use :func:`patch_trainer`.
+    training goes round this loss, it raises. With a trainer, use `patch_trainer`.
 
-    The options are those of :func:`rjm_fast.linear_rjm_loss`, and ``None`` means its default.
+    The options are those of `linear_rjm_loss`, and ``None`` means its default.
 
     Args:
         model: A Transformers model, changed in place. It may be wrapped, before or afterwards, by
@@ -279,7 +279,7 @@ def patch(
 
 
 def unpatch(model: Model) -> Model:
-    """Undo :func:`patch`. A model that is not patched stays as it is.
+    """Undo `patch`. A model that is not patched stays as it is.
 
     Args:
         model: A causal language model, changed in place. It may be wrapped.

@@ -40,9 +40,9 @@ def patch_trainer(
     language model's head is fused with the loss. A ``sample_weight`` column weighs the targets.
     The model is not changed, and patching again replaces the options.
 
-    The options are those of :func:`rjm_fast.linear_rjm_loss`. One that is ``None`` comes from the
-    model's own :func:`patch` if it has one, and otherwise has its default. A multi-label
-    classifier trains :class:`rjm_fast.BinaryRJMLoss`, and takes only ``weight`` and ``backend``.
+    The options are those of `linear_rjm_loss`. One that is ``None`` comes from the
+    model's own `patch` if it has one, and otherwise has its default. A multi-label
+    classifier trains `BinaryRJMLoss`, and takes only ``weight`` and ``backend``.
 
     TRL's ``DPOTrainer``, ``KTOTrainer``, ``GRPOTrainer``, ``RLOOTrainer`` and
     ``DistillationTrainer`` keep their own loss and logs, and get only the fused head. They take

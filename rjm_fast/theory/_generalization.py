@@ -21,6 +21,9 @@ def generalization_bound(stability: Stability, *, maximum: float, delta: float =
         stability: From `sgd_stability`, `adam_stability` or `adamw_stability`.
         maximum: The largest value of the loss.
         delta: The bound is claimed with probability at least `1 - delta`.
+
+    Returns:
+        The bound, on the scale of the loss.
     """
     if not isinstance(stability, Stability):
         raise TypeError(f"stability must be a Stability, got {describe(stability)}")
@@ -48,6 +51,9 @@ def generalization_error_estimate(
         train_loss: One model's mean loss on the training set: a number, or a 0-d tensor without
             gradient.
         validation_loss: The same on the validation set.
+
+    Returns:
+        The size of the gap.
     """
     return abs(
         non_negative("train_loss", train_loss) - non_negative("validation_loss", validation_loss)

@@ -11,7 +11,12 @@ _STEEPEST_RJM_PROBABILITY = 1 / 3  # where sqrt(p) * (1 - p) peaks
 
 
 class LossConstants(NamedTuple):
-    """A loss's Lipschitz constant in the Euclidean norm, and its maximum. Either may be `inf`."""
+    """Two constants of one sample's loss. Either may be `inf`.
+
+    Attributes:
+        lipschitz: The Lipschitz constant, in the Euclidean norm.
+        maximum: The largest value.
+    """
 
     lipschitz: float
     maximum: float
@@ -29,6 +34,9 @@ def loss_constants(
         loss: `"rjm"` is `1 - sqrt(p)`, and `"cross_entropy"` is `-log(p)`.
         with_respect_to: The argument in which the loss is Lipschitz.
         p_min: A floor, in [0, 1), that the target's probability `p` is assumed to stay above.
+
+    Returns:
+        The Lipschitz constant and the maximum.
     """
     if loss not in ("rjm", "cross_entropy"):
         raise ValueError(f"loss must be 'rjm' or 'cross_entropy', got {loss!r}")

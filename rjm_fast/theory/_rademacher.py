@@ -27,6 +27,9 @@ def dense_rademacher_bound(network: nn.Sequential, inputs: Tensor) -> float:
         network: `Linear` layers without bias, `ReLU` and `Flatten`.
         inputs: The `m` training inputs, `(m, ...)`.
 
+    Returns:
+        The bound.
+
     Raises:
         ValueError: For any other layer, which it names.
     """
@@ -45,6 +48,9 @@ def convolutional_rademacher_bound(network: nn.Sequential, inputs: Tensor) -> fl
         network: `Conv1d` to `Conv3d` and `Linear` layers without bias, `ReLU`, `Flatten`, and
             `AvgPool1d` to `AvgPool3d` over whole, disjoint windows.
         inputs: The `m` training inputs, `(m, channels, ...)`.
+
+    Returns:
+        The bound.
 
     Raises:
         ValueError: For any other layer, which it names.
@@ -74,6 +80,9 @@ def rademacher_complexity(
         features: `f(x_i)` for `m` samples, `(m, ...)`.
         draws: How many sign vectors to average over.
         generator: The source of the signs; by default torch's global CPU generator.
+
+    Returns:
+        The mean over the draws.
     """
     rows = as_sample_rows("features", features)
     draws = check_count("draws", draws)

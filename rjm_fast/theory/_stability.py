@@ -44,6 +44,9 @@ def sgd_stability(
         samples: The size of the training set.
         smoothness: The Lipschitz constant of the gradient. If it is given, a rate above
             `2 / smoothness`, at which a step may drive two runs apart, is refused.
+
+    Returns:
+        The constants, for `generalization_bound`.
     """
     lipschitz = check_loss_constant("lipschitz", lipschitz)
     rates = _check_rates(learning_rates)
@@ -75,6 +78,9 @@ def adam_stability(
         samples: The size of the training set.
         batch_size: At most `samples`.
         c: The theorem's constant in (0, 1), for which the paper gives no value.
+
+    Returns:
+        The constants, for `generalization_bound`.
     """
     lipschitz = check_loss_constant("lipschitz", lipschitz)
     rates = _check_rates(learning_rates)
@@ -104,6 +110,9 @@ def adamw_stability(
         c: The theorem's constant in (0, 1), for which the paper gives no value.
         weight_decay: As `torch.optim.AdamW` takes it: the paper's `lambda / eta`.
         max_parameter_norm: A bound on the Euclidean norm of all parameters together.
+
+    Returns:
+        The constants, for `generalization_bound`.
     """
     lipschitz = check_loss_constant("lipschitz", lipschitz)
     rates = _check_rates(learning_rates)

@@ -37,7 +37,7 @@ def test_cross_entropy_takes_torchs_positions_and_masked_targets(backend):
     assert theirs[0][0] == torch.inf
     for actual, expected in zip(ours, theirs, strict=True):
         assert_close(actual, expected)
-    with pytest.raises(TypeError, match="takes neither option"):
+    with pytest.raises(TypeError, match="unexpected keyword argument 'q'"):
         rjm_fast.cross_entropy(logits, target, q=0.1)
 
 

@@ -269,7 +269,10 @@ def test_a_weightless_row_has_no_gradient_for_an_infinite_grad_output(backend):
     def loss(values):
         return backend.loss(values, target, sample_weight=weights) * torch.inf
 
-    for grad in torch.func.grad(loss)(logits), *torch.autograd.grad(loss(logits.requires_grad_()), logits):
+    for grad in (
+        torch.func.grad(loss)(logits),
+        *torch.autograd.grad(loss(logits.requires_grad_()), logits),
+    ):
         assert not grad[::2].any()
 
 

@@ -11,7 +11,7 @@ from . import compiled
 pytestmark = pytest.mark.slow
 
 # Of wide bfloat16 rows on sm_90, by LossVariant: the instructions a logit, without statistics.
-MOST_INSTRUCTIONS = {0: 22, 1: 75, 3: 35}
+MOST_INSTRUCTIONS = {0: 17.5, 1: 61, 3: 35}
 
 
 def row_kernels(kernels):
@@ -56,16 +56,17 @@ def test_loads_and_stores_are_128_bits_wide_and_loads_overlap(machine_code):
         stores = 1 if re.search(r"(half|bfloat16)L\w+VariantE1", key[1]) else least
         assert len(re.findall(r" STG\.E(\.\w+)*\.128", sass)) >= (stores + 1 if wide else 1), key
         assert len(re.findall(r" LDG?\.E(\.\w+)*\.128", sass)) >= 2 * least + wide, key
-        if wide and plain:
-            assert sorted(loads_in_flight(sass)) in ([2, 4, 4], [4, 4, 4]), key
+        if wide and plain and "WideRowsId" not in key[1]:  # float64 waits for its arithmetic
+            assert sorted(loads_in_flight(sass))[-3:] == [4, 4, 4], key
 
 
 @pytest.mark.parametrize("variant", MOST_INSTRUCTIONS)
 def test_instructions_a_logit(machine_code, variant):
     pattern = rf"WideRowsI13__nv_bfloat16L\w+VariantE{variant}"
     (sass,) = (x for key, x in machine_code.items() if re.search(f"sm_90.*{pattern}", str(key)))
-    summing, (writing,) = loops_over_logits(sass, 2)
-    assert 10 < min(summing) + writing <= MOST_INSTRUCTIONS[variant]
+    # The longer loops are for statistics, the entropy's gradient and a gradient aligned otherwise.
+    summing, writing = loops_over_logits(sass, 2)
+    assert 10 < min(summing) + min(writing) <= MOST_INSTRUCTIONS[variant]
 
 
 def test_the_runtime_is_linked_statically_and_hidden():

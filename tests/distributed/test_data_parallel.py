@@ -11,6 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from rjm_fast import LinearRJMLoss, linear_rjm_loss
 
 from ..reference import assert_close, loss_and_nll
+from ..test_docs import examples
 
 
 class Model(nn.Module):
@@ -19,8 +20,12 @@ class Model(nn.Module):
         self.body = nn.Linear(6, 8)
         self.head = LinearRJMLoss(8, 30, bias=True, ce_weight=0.1, max_scratch_bytes=500)
 
-    def forward(self, features, target, count):
-        return self.head(self.body(features).tanh(), target, normalizer=count)
+    def forward(self, features, target):
+        hidden = self.body(features).tanh()
+        names = {"dist": torch.distributed, "head": self.head, "hidden": hidden, "target": target}
+        (recipe,) = examples("docs/distributed.md")
+        exec(recipe, names)
+        return names["loss"]
 
 
 def _train(rank, wrapping):
@@ -38,7 +43,7 @@ def _train(rank, wrapping):
     for _ in range(3):
         features, target = torch.randn(4, 5, 6).double(), torch.randint(30, (4, 5))
         target[1], target[2, :3] = -100, -100  # one rank has nothing to learn from
-        model(features[rank], target[rank], (target != -100).sum() / 4).backward()
+        model(features[rank], target[rank]).backward()
         logits = alone.head.linear(alone.body(features).tanh())
         loss_and_nll(logits.flatten(0, 1), target.flatten(), ce_weight=0.1)[0].backward()
         for ours, exact in zip(model.parameters(), alone.parameters(), strict=True):

@@ -130,7 +130,7 @@ def _traffic(rank):
     ):
         options = local_options({"class_range": (part_of(rank).start, CLASSES)}, rank)
         linear_rjm_loss(case.hidden, case.matrix[part_of(rank)], case.target, **options).backward()
-    assert [call.args[1].numel() for call in gather.call_args_list] == [40, 13 * 32]
+    assert [call.args[1].numel() for call in gather.call_args_list] == [40, 15 * 32]
     assert [call.args[0].shape for call in reduce.call_args_list] == [case.hidden.shape]
 
 

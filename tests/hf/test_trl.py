@@ -99,8 +99,8 @@ def test_other_losses_are_refused(tmp_path):
     model, _, batch = make_case(dtype=torch.float32)
     with pytest.raises(TypeError, match="pass q=1"):
         patch_trainer(make_sft_trainer(model, batch, tmp_path, {"loss_type": "dft"}), q=0.1)
-    with pytest.raises(TypeError, match=r"DPOTrainer has a loss of its own.*linear_cross_entropy"):
-        patch_trainer(make_dpo_trainer(model, tmp_path), q=0.1)
+    with pytest.raises(TypeError, match=r"RewardTrainer has a loss of its own"):
+        patch_trainer(object.__new__(trl.RewardTrainer), q=0.1)
 
 
 @pytest.mark.parametrize("kind", ["sft with lora", "patched later", "dpo"])

@@ -36,14 +36,16 @@ TRAINERS = ["DPO", "KTO", "GRPO", "RLOO", "Distillation"]
 
 
 def reward(completion_ids, **_):
-    return [float(sum(ids) % 7) for ids in completion_ids]
+    return [sum(ids) % 7 + 0.5 * n for n, ids in enumerate(completion_ids)]
 
 
 def make(name, folder, family="llama", lora=False, kind=None, **changes):
     """The same arguments give the same trainer, which then draws the same samples."""
     transformers.set_seed(0)
     model, other = make_model(family, torch.float32), make_model(family, torch.float32)
-    model.save_pretrained(folder / "model")  # from which some trainers load their reference
+    # Some trainers load their reference from it.
+    with mock.patch.object(torch.distributed, "is_initialized", return_value=False):
+        model.save_pretrained(folder / "model")  # on every rank
     model.config._name_or_path = str(folder / "model")
     sizes = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "report_to": []}
     settings = SETTINGS | sizes | OWN_SETTINGS.get(name, {}) | changes

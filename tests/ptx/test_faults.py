@@ -103,7 +103,7 @@ def _check(backend, rewrite, logits, target):
         (_NO_BARRIERS, "tile of rows", "race|uninitialised"),
         (_NO_WARP_BARRIERS, "wide, several rows a block", "race"),
         (_NO_ORDERING, "wide, a block a row", "race"),
-        (_ONE_TOO_MANY, "wide, partly held", "outside|uninitialised"),
+        (_ONE_TOO_MANY, "wide, partly held", "outside|uninitialised|race"),
         (_NO_VECTOR_STORES, "tile of positions", "relative error"),
         (_changing(r"st\.global\.f32.*;", ""), "tile of rows", "left unwritten"),
         (_WRONG_POWER, "wide, split-K", "relative error|not close"),

@@ -49,7 +49,8 @@ def gsm8k(tmp_path):
     return splits
 
 
-def test_a_quick_fine_tune_and_its_resumption(run, tmp_path, capsys):
+def test_a_quick_fine_tune_and_its_resumption(run, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(finetune, "_RATE", 0.01)  # so that two steps show in float32
     save_model(tmp_path / "model")
     (tmp_path / text.NAME).write_text(words(random.Random(0), 900))
     options = [finetune, "--quick", "--model", tmp_path / "model", "--data", tmp_path, "--seeds", 0]

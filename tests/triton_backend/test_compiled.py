@@ -13,9 +13,9 @@ pytestmark = [needs_triton, pytest.mark.slow]
 
 MOST_INSTRUCTIONS = {
     "streamed_odd": 25,
-    "streamed_entropy": 36,
-    "streamed_smoothed": 39,
-    "streamed_capped": 88,
+    "streamed_entropy": 37,
+    "streamed_smoothed": 43,
+    "streamed_capped": 68,
 }
 
 

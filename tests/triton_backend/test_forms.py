@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from rjm_fast._backends.interface import RowSums
 from rjm_fast._backends.triton import launches
 
 from ..conformance import test_contract, test_extremes, test_values
@@ -98,15 +97,6 @@ def test_smoothing_that_a_tensor_turns_on_and_off(small):
     for value in (0.0, 0.25, 0.0):
         loss = small.loss(logits, target, label_smoothing=torch.tensor(value))
         assert_close(loss, expect(logits, target, label_smoothing=value).loss)
-
-
-def test_sums_of_a_shard_without_classes(small):
-    logits = torch.empty(3, 0, device=small.device)
-    target = torch.tensor([0, 4, 2], device=small.device)
-    problem = problem_of(logits, target, class_start=5, class_total=5)
-    sums = RowSums(*small.backend.sums(problem, with_moment=True)[0])
-    assert (sums.top == -torch.inf).all() and (sums.pivot_level == -torch.inf).all()
-    assert not sums.others.any() and not sums.pivot_weight.any() and not sums.moment.any()
 
 
 def test_the_sums_over_rows_loop_and_are_shared_out(small, monkeypatch):

@@ -24,7 +24,7 @@ GREEDY = tuning.Tuning(held_warps=64, group_warps=64, stream_warps=64, stream_ve
 
 def key_for(outer, classes, inner=1, dtype=torch.bfloat16, offset=0, **flags):
     layout = Layout(dtype, offset, classes * inner, inner, int(inner > 1))
-    plain = ScheduleKey(outer, classes, inner, layout, None, layout, *[False] * 8)
+    plain = ScheduleKey(outer, classes, inner, layout, None, layout, *[False] * 10)
     return plain._replace(**flags)
 
 

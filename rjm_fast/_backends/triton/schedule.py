@@ -183,7 +183,8 @@ def _tile_along(key: ScheduleKey, tuning: Tuning, limits: DeviceLimits) -> _Tile
         smaller = cost > 2 or key.backward
         warps = _warps_for(tuning.stream_warps // (2 if smaller else 1), limits)
         # Without vectors each load keeps an address of its own.
-        vectors = 1 if vector == 1 else max(tuning.stream_vectors // max(cost // 2, 1), 1)
+        fewer = max(cost // 2, 2 if key.soft else 1)
+        vectors = 1 if vector == 1 else max(tuning.stream_vectors // fewer, 1)
         block = min(warps * limits.warp_size * vectors * widest, _MAX_BLOCK)
         registers = tuning.stream_registers if cost <= 2 else 0
         return _TileShape(block, 1, warps, vector, False, True, peeled, registers=registers)

@@ -255,21 +255,18 @@ def add_classes(
     power, complement, distance = t.power, t.complement, t.distance
     plain_mass, plain_distance, pivot_weight = t.plain_mass, t.plain_distance, t.pivot_weight
     added = share & ~is_pivot if spec.evenly_smoothed else ~is_pivot
-    away = tl.where(added & (below != 0) if spec.evenly_smoothed else added, below, INFINITY)
+    away = tl.where(added, below, INFINITY)
     exp = tl.exp2(away * c.decay)
     if spec.with_moment:  # first, so that `away` need not stay in registers across a barrier
         moment = _add(moment, product(exp, away))
+    others = _add(others, exp)
+    if has_tail(spec):
+        tail = _add(tail, tl.where(away == 0, 0.0, exp))
     if spec.evenly_smoothed:
-        below_top = reduce_like(exp, tl.sum, tail)
-        tail += below_top
-        others += below_top + reduce_like(tl.where(added & (below == 0), 1.0, 0.0), tl.sum, others)
         mass += reduce_like(tl.where(added, 1.0, 0.0), tl.sum, mass) * c.spread
-        power += reduce_like(tl.exp2(away * c.q_decay), tl.sum, power) * c.spread
+        below_top = tl.where(away == 0, 0.0, tl.exp2(away * c.q_decay))
+        power += reduce_like(below_top, tl.sum, power) * c.spread
         distance = _add(distance, tl.where(added, below * c.spread, 0.0))
-    else:
-        others = _add(others, exp)
-        if has_tail(spec):
-            tail = _add(tail, tl.where(below == 0, 0.0, exp))
     if spec.soft and not spec.evenly_smoothed:
         soft_share = tl.where(is_pivot, 0.0, share)
         if not spec.probabilities:
@@ -324,12 +321,8 @@ def with_pivot_weight(t: Totals, pivot_weight: tl.tensor) -> Totals:
 def raise_shift(t: Totals, rise: tl.tensor, c: Constants, spec: tl.constexpr) -> Totals:
     """Make the sums relative to a shift that is `rise` higher: +inf after masked classes alone."""
     moment, tail, mass, top_mass = t.moment, t.tail, t.mass, t.top_mass
-    power, complement, distance, plain_distance = (
-        t.power,
-        t.complement,
-        t.distance,
-        t.plain_distance,
-    )
+    power, complement = t.power, t.complement
+    distance, plain_distance = t.distance, t.plain_distance
     decay = tl.exp2(rise * c.decay)
     if spec.with_moment:
         moment = tl.fma(t.others, product(decay, rise), moment * decay)

@@ -1,0 +1,65 @@
+"""The examples run as they are written. A folder with a model's name stands in for its download."""
+
+import functools
+import json
+import math
+import runpy
+import sys
+
+import datasets
+import pytest
+import torch
+import transformers
+import trl
+
+import rjm_fast
+
+from ..test_docs import ROOT, examples
+from .models import make_model
+from .trainers import SETTINGS, tokenizer
+
+MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2", "openai-community/gpt2")
+CHAT = "{% for message in messages %}{{ message['content'] }} {% endfor %}"
+
+
+@pytest.fixture(autouse=True)
+def _tiny_models(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    words = tokenizer()
+    words.chat_template = CHAT
+    for name in MODELS:
+        make_model("gpt2", torch.float32).save_pretrained(name)
+        words.save_pretrained(name)
+
+
+@pytest.mark.parametrize("script", ["sft_gsm8k", "dpo_gsm8k", "distil_gsm8k"])
+def test_the_scripts(script, tmp_path, monkeypatch):
+    rows = [{"question": f"{3 + n % 9} 4", "answer": f"5 {9 + n % 7} 7"} for n in range(1000)]
+    (tmp_path / "gsm8k").mkdir()
+    for split in ("train", "test"):
+        (tmp_path / f"gsm8k/{split}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    monkeypatch.setattr(sys, "argv", [script, "gsm8k", "2"])
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")  # so that the script's change is undone
+    state = runpy.run_path(str(ROOT / f"examples/{script}.py"))["trainer"].state
+    (summary,) = [logs for logs in state.log_history if "train_loss" in logs]
+    assert state.global_step == 2 and 0 < summary["train_loss"] < math.inf
+
+
+def test_the_page():
+    names = {
+        "rjm_fast": rjm_fast,
+        "AutoModelForCausalLM": transformers.AutoModelForCausalLM,
+        "SFTTrainer": functools.partial(trl.SFTTrainer, args=trl.SFTConfig("out", **SETTINGS)),
+        "dataset": datasets.Dataset.from_dict({"text": ["3 4 5"] * 4, "quality": [0.5] * 4}),
+        "input_ids": torch.tensor([[3, 4, 5]]),
+    }
+    first, weighted, own_loop = examples("docs/transformers.md")
+    losses = []
+    for blocks in ([first], [weighted, first]):
+        for block in blocks:
+            exec(block, names)
+        losses.append(names["trainer"].state.log_history[-1]["train_loss"])
+    assert losses[1] == pytest.approx(losses[0] / 2, rel=1e-5)
+    exec(own_loop, names)
+    assert names["model"].lm_head.weight.grad.any()
