@@ -80,7 +80,11 @@ class _BinaryLoss(Loss):
         logits, reduce = problem.logits, problem.options.reduce
         real = real_dtype(logits.dtype)
         # As torch's, unreduced losses lie in memory as the logits do.
-        loss = logits.new_empty((), dtype=real) if reduce else torch.empty_like(logits, dtype=real)
+        loss = (
+            logits.new_empty(size=(), dtype=real)
+            if reduce
+            else torch.empty_like(logits, dtype=real)
+        )
         return Result(loss, loss.new_zeros(1) if with_state else None, None, None, None, None)
 
     def lay_out(self, grad_output: Tensor) -> Tensor:

@@ -74,7 +74,7 @@ class _LogProb(SoftmaxLoss):
     """Its classes are the last dimension."""
 
     tensors = "Tensor input, Tensor target"
-    options_type: Any = LogProbOptions
+    options_type = LogProbOptions
     differentiable_entropy = True
 
     def check(self, tensors: Tensors, options: Any) -> tuple[Problem, Shape]:

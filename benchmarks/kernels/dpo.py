@@ -22,7 +22,8 @@ def trial_for(contender: str, case: c.Case, device: torch.device) -> Trial:
     import datasets
     import tokenizers
     import transformers
-    import trl
+    from trl.trainer.dpo_config import DPOConfig
+    from trl.trainer.dpo_trainer import DPOTrainer
 
     import rjm_fast.hf
 
@@ -41,10 +42,10 @@ def trial_for(contender: str, case: c.Case, device: torch.device) -> Trial:
     model = transformers.AutoModelForCausalLM.from_config(config).to(device)
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "b": 1}, "a"))
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
-        trainer: Any = trl.DPOTrainer(
+        trainer: Any = DPOTrainer(
             model,
             copy.deepcopy(model),
-            trl.DPOConfig(folder, use_cpu=device.type == "cpu", bf16=False),
+            DPOConfig(folder, use_cpu=device.type == "cpu", bf16=False),
             train_dataset=datasets.Dataset.from_list(
                 [{"prompt": "", "chosen": "", "rejected": ""}]
             ),
@@ -60,9 +61,8 @@ def trial_for(contender: str, case: c.Case, device: torch.device) -> Trial:
     if contender.startswith(c.OURS):
         rjm_fast.hf.patch_trainer(trainer, backend=contender.split()[1])
     route: Any = contextlib.nullcontext()
-    if (
-        contender == c.TRL_DROPPING
-    ):  # its forward then takes the GPU's route, and its kernel does not
+    if contender == c.TRL_DROPPING:
+        # Its forward then takes the GPU's route, and its kernel does not.
         route = mock.patch("trl.trainer.utils._use_triton", return_value=True)
 
     def step() -> object:

@@ -25,16 +25,20 @@ Object owned(PyObject* object) {
   return Object(object);
 }
 
+// Tensor's own properties and methods, which are looked up once.
 struct {
   PyObject *data_ptr, *device, *dtype, *is_contiguous, *is_neg, *is_nested, *itemsize, *nbytes,
       *requires_grad, *shape, *storage_offset, *stride, *untyped_storage;
-} names;
+} members;
+PyObject* storage_nbytes;
 PyTypeObject *tensor_type, *parameter_type;
 
-Object get(PyObject* object, PyObject* name) { return owned(PyObject_GetAttr(object, name)); }
+Object get(PyObject* tensor, PyObject* property) {
+  return owned(Py_TYPE(property)->tp_descr_get(property, tensor, nullptr));
+}
 
-Object call(PyObject* object, PyObject* name) {
-  return owned(PyObject_CallMethodNoArgs(object, name));
+Object call(PyObject* object, PyObject* method) {
+  return owned(PyObject_Vectorcall(method, &object, 1, nullptr));
 }
 
 int64_t integer(PyObject* object) {
@@ -63,20 +67,21 @@ bool is_plain_tensor(PyObject* object) {
 
 // Whether a plain tensor's values lie at its address, as is_readable in _core/memory.py has it.
 bool is_readable(PyObject* tensor, bool contiguous) {
-  if (is_true(get(tensor, names.is_nested)) || is_true(call(tensor, names.is_neg))) return false;
-  int64_t needed = integer(get(tensor, names.nbytes));
-  const int64_t held = integer(call(call(tensor, names.untyped_storage).get(), names.nbytes));
+  if (is_true(get(tensor, members.is_nested)) || is_true(call(tensor, members.is_neg)))
+    return false;
+  int64_t needed = integer(get(tensor, members.nbytes));
+  const int64_t held = integer(call(call(tensor, members.untyped_storage).get(), storage_nbytes));
   if (needed == 0) return true;
-  const int64_t offset = integer(call(tensor, names.storage_offset));
+  const int64_t offset = integer(call(tensor, members.storage_offset));
   if (offset != 0 || !contiguous) {
-    const Object shape = get(tensor, names.shape), strides = call(tensor, names.stride);
+    const Object shape = get(tensor, members.shape), strides = call(tensor, members.stride);
     int64_t last = offset;
     for (Py_ssize_t at = 0; at < length(shape); ++at) {
       last += (item(shape, at) - 1) * item(strides, at);
     }
-    needed = (last + 1) * integer(get(tensor, names.itemsize));
+    needed = (last + 1) * integer(get(tensor, members.itemsize));
   }
-  return needed <= held && PyObject_IsTrue(call(tensor, names.data_ptr).get()) == 1;
+  return needed <= held && PyObject_IsTrue(call(tensor, members.data_ptr).get()) == 1;
 }
 
 class Structure {
@@ -152,17 +157,17 @@ class Structure {
   }
 
   void add_tensor(PyObject* tensor) {
-    const bool contiguous = is_true(call(tensor, names.is_contiguous));
+    const bool contiguous = is_true(call(tensor, members.is_contiguous));
     if (!is_readable(tensor, contiguous)) throw NoStructure{};
-    Object device = get(tensor, names.device);
+    Object device = get(tensor, members.device);
     if (!device_) {
       device_ = std::move(device);
     } else if (PyObject_RichCompareBool(device_.get(), device.get(), Py_EQ) != 1) {
       throw NoStructure{};
     }
-    put(contiguous ? 'C' : 'T', get(tensor, names.dtype).get());  // each dtype is one object
-    put(is_true(get(tensor, names.requires_grad)) ? 'G' : 'N');
-    const Object shape = get(tensor, names.shape);
+    put(contiguous ? 'C' : 'T', get(tensor, members.dtype).get());  // each dtype is one object
+    put(is_true(get(tensor, members.requires_grad)) ? 'G' : 'N');
+    const Object shape = get(tensor, members.shape);
     for (Py_ssize_t at = 0; at < length(shape); ++at) add_size(item(shape, at));
   }
 
@@ -195,8 +200,9 @@ PyObject* structure(PyObject*, PyObject* const* values, Py_ssize_t count) {
 PyObject* are_readable(PyObject*, PyObject* const* tensors, Py_ssize_t count) {
   try {
     return PyBool_FromLong(std::all_of(tensors, tensors + count, [](PyObject* tensor) {
-      return tensor == Py_None || (is_plain_tensor(tensor) &&
-                                   is_readable(tensor, is_true(call(tensor, names.is_contiguous))));
+      return tensor == Py_None ||
+             (is_plain_tensor(tensor) &&
+              is_readable(tensor, is_true(call(tensor, members.is_contiguous))));
     }));
   } catch (...) {
     return unless_refused(Py_False);
@@ -215,7 +221,7 @@ int pack_field(char code, PyObject* value, Word* words) {
   if (code == 's' || code == 't') {
     std::fill_n(words, 3, Word{code == 's'});
     if (!is_tensor) return 3;
-    const Object numbers = code == 's' ? get(value, names.shape) : call(value, names.stride);
+    const Object numbers = code == 's' ? get(value, members.shape) : call(value, members.stride);
     for (Py_ssize_t at = 0; at < std::min<Py_ssize_t>(length(numbers), 3); ++at) {
       words[at].integer = item(numbers, at);
     }
@@ -223,9 +229,9 @@ int pack_field(char code, PyObject* value, Word* words) {
   }
   words->integer = 0;
   if (code == 'a') {
-    if (is_tensor) words->address = PyLong_AsVoidPtr(call(value, names.data_ptr).get());
+    if (is_tensor) words->address = PyLong_AsVoidPtr(call(value, members.data_ptr).get());
   } else if (code == 'r') {
-    if (is_tensor) words->integer = length(get(value, names.shape)) > 0;
+    if (is_tensor) words->integer = length(get(value, members.shape)) > 0;
   } else if (code == 'q') {
     words->integer = integer(value);
   } else if (value != Py_None && !is_tensor) {
@@ -274,19 +280,22 @@ PyTypeObject* type_in(const char* module, const char* name) {
   return reinterpret_cast<PyTypeObject*>(owned(type).release());
 }
 
-PyObject* intern(const char* name) { return owned(PyUnicode_InternFromString(name)).release(); }
+PyObject* member_of(PyTypeObject* type, const char* name) {
+  return owned(PyObject_GetAttrString(reinterpret_cast<PyObject*>(type), name)).release();
+}
 
 }  // namespace
 
 extern "C" __attribute__((visibility("default"))) PyObject* PyInit__host() {
   try {
-    names = {intern("data_ptr"),       intern("device"),         intern("dtype"),
-             intern("is_contiguous"),  intern("is_neg"),         intern("is_nested"),
-             intern("itemsize"),       intern("nbytes"),         intern("requires_grad"),
-             intern("shape"),          intern("storage_offset"), intern("stride"),
-             intern("untyped_storage")};
     tensor_type = type_in("torch", "Tensor");
     parameter_type = type_in("torch.nn", "Parameter");
+    const auto own = [](const char* name) { return member_of(tensor_type, name); };
+    members = {own("data_ptr"),       own("device"),    own("dtype"),          own("is_contiguous"),
+               own("is_neg"),         own("is_nested"), own("itemsize"),       own("nbytes"),
+               own("requires_grad"),  own("shape"),     own("storage_offset"), own("stride"),
+               own("untyped_storage")};
+    storage_nbytes = member_of(type_in("torch", "UntypedStorage"), "nbytes");
     Object module = owned(PyModule_Create(&definition));
     return PyModule_AddIntConstant(module.get(), "version", kVersion) ? nullptr : module.release();
   } catch (const PythonError&) {

@@ -165,7 +165,7 @@ class Launch(NamedTuple):
     """One piece of work, with every output allocated and uninitialised."""
 
     stage: Stage
-    problem: Problem
+    problem: Any  # a `Problem`, or another loss's own
     loss: Tensor | None = None
     state: Tensor | None = None
     nll: Tensor | None = None
@@ -332,14 +332,17 @@ def new_result(
     logits, target, _, options, _ = problem
     if positions is None:
         positions = positions_of(logits)
-    loss = logits.new_empty(() if options.reduce else positions, dtype=real_dtype(logits.dtype))
+    # By keyword, torch parses a size in two thirds of the time.
+    loss = logits.new_empty(
+        size=() if options.reduce else positions, dtype=real_dtype(logits.dtype)
+    )
     stats, entropy, row_loss = extras
     with_prediction = stats or target.dtype is not torch.int64
     return Result(
         loss,
         loss.new_empty(state_size(problem)) if with_state else None,
-        loss.new_empty(positions) if stats else None,
-        loss.new_empty(positions, dtype=torch.int64) if with_prediction else None,
-        loss.new_empty(positions) if entropy else None,
-        loss.new_empty(positions) if row_loss else None,
+        loss.new_empty(size=positions) if stats else None,
+        loss.new_empty(size=positions, dtype=torch.int64) if with_prediction else None,
+        loss.new_empty(size=positions) if entropy else None,
+        loss.new_empty(size=positions) if row_loss else None,
     )

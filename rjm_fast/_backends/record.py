@@ -21,9 +21,8 @@ def fields_of(launch: Launch) -> tuple[Any, ...]:
     (stage, problem, loss, state, nll, prediction, entropy, row_loss, sums,
      grad, scale, guess, entropy_scale) = launch  # fmt: skip
     logits, target, weight, options, sample_weight = problem
-    ignore_index, smoothing, q, ce_weight, logit_scale, softcap, z_loss, reduce, divisor = options[
-        :9
-    ]
+    (ignore_index, smoothing, q, ce_weight, logit_scale, softcap, z_loss, reduce, divisor,
+     class_start, class_total, differentiable_entropy) = options  # fmt: skip
     kind = target.dtype
     indices, probabilities = (target, None) if kind is torch.int64 else (None, target)
     # fmt: off
@@ -34,8 +33,8 @@ def fields_of(launch: Launch) -> tuple[Any, ...]:
         None,  # the workspace, which the CUDA module puts in
         stage, DTYPES[logits.dtype], DTYPES.get(kind, 0),
         logits, logits, probabilities, grad,
-        options.class_start, options.class_total or logits.shape[1], ignore_index,
-        reduce, divisor is None, scale, guess is not None, options.differentiable_entropy,
+        class_start, class_total or logits.shape[1], ignore_index,
+        reduce, divisor is None, scale, guess is not None, differentiable_entropy,
         q, ce_weight, divisor, scale, guess,
         smoothing, logit_scale, softcap, z_loss,
     )

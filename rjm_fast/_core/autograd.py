@@ -231,15 +231,15 @@ _apply = compat.direct_apply(_KernelFunction)
 def _backward(
     ctx: Any,
     grad_output: Tensor | None,
-    entropy_grad_output: Tensor | None,
+    of_entropy: Tensor | None,
     of_input: bool,
     of_weights: bool,
 ) -> tuple[Tensor | None, Tensor | None]:
     """Return the gradients of the input and of the sample weights, as far as they are wanted."""
     if grad_output is None:
-        if entropy_grad_output is None:
+        if of_entropy is None:
             return None, None
-        grad_output = torch.zeros_like(entropy_grad_output)
+        grad_output = torch.zeros_like(of_entropy)
     (fused, plan, backend, options, versions), names, guess = ctx.call
     *given, state, pivots, row_loss = ctx.saved_tensors
     input, written = given[0], None
@@ -247,10 +247,8 @@ def _backward(
         compat.untraced(memory.check_versions, versions)
     is_sharded = getattr(options, "class_total", 0)
     route = dispatch.backward_route("sharded" if is_sharded else "logits", grad_output)
-    if entropy_grad_output is not None and route != FORMULA:
-        route = (
-            FORMULA if dispatch.backward_route("logits", entropy_grad_output) == FORMULA else route
-        )
+    if of_entropy is not None and dispatch.backward_route("logits", of_entropy) == FORMULA:
+        route = FORMULA
     if guess is not None and route == KERNEL:
         grad, is_right = guess.take(grad_output)
         if is_right and not of_weights:
@@ -263,7 +261,7 @@ def _backward(
     if route == FORMULA:
         if isinstance(options.divisor, Tensor) and state is not None and fused.loss.keeps_state:
             options = options._replace(divisor=row_math.inverse_of(state[-1]))
-        grad_outputs = grad_output, entropy_grad_output
+        grad_outputs = grad_output, of_entropy
         return _formula_gradients(fused, tensors, options, grad_outputs, of_input, of_weights)
     grad = weights_grad = None
     if of_weights:
@@ -275,11 +273,7 @@ def _backward(
         weights = tensors["sample_weight"]
         weights_grad = formula.sample_weight_gradient(weights, row_loss, inverse, grad_output)
     if of_input and route == OPERATOR:
-        more = (
-            {"entropy_grad_output": entropy_grad_output}
-            if fused.loss.differentiable_entropy
-            else {}
-        )
+        more = {"entropy_grad_output": of_entropy} if fused.loss.differentiable_entropy else {}
         grad = fused.gradient_by_operator(
             tensors, options, backend, (state, pivots), grad_output, **more
         )
@@ -288,15 +282,7 @@ def _backward(
             plan = CallPlan(fused.loss, pick(backend, input.device))
             options = read_tensors(options, input)
         overwrite = plan.overwrites and not compat.is_graph_retained()
-        arguments = (
-            tensors,
-            options,
-            (state, pivots),
-            grad_output,
-            written,
-            overwrite,
-            entropy_grad_output,
-        )
+        arguments = tensors, options, (state, pivots), grad_output, written, overwrite, of_entropy
         # Shards take the kernel's route under compiled autograd too.
         grad = (
             compat.untraced(plan.backward, *arguments) if is_sharded else plan.backward(*arguments)

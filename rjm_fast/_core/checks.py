@@ -170,21 +170,17 @@ def as_problem(tensors: Mapping[str, Tensor], options: Options) -> tuple[Problem
     input, target = tensors["input"], tensors["target"]
     shape, weight, sample_weight = input.shape, None, None
     dims = len(shape)
-    positions = (shape[0],) if dims == 2 else check_logits_shape(shape)[1]
+    positions = (shape[0],) if dims == 2 else (shape[0], *shape[2:]) if dims > 2 else ()
     target = target.contiguous() if target.dtype is torch.int64 else as_target(target, input.dtype)
     if "weight" in tensors:
         weight = as_reals(tensors["weight"], input.dtype)
     if "sample_weight" in tensors:
         sample_weight = as_reals(tensors["sample_weight"], input.dtype)
     if not 2 <= dims <= 3:
-        input = as_rows(input)
-        target = as_rows(target) if target.is_floating_point() else _one_a_row(target, positions)
-        sample_weight = None if sample_weight is None else _one_a_row(sample_weight, positions)
+        input, first = as_rows(input), 1 if positions else 0
+        target = target.flatten(first) if target.dtype is torch.int64 else as_rows(target)
+        sample_weight = None if sample_weight is None else sample_weight.flatten(first)
     return Problem(input, target, weight, options, sample_weight), positions
-
-
-def _one_a_row(values: Tensor, positions: Sequence[int]) -> Tensor:
-    return values.flatten(1) if positions else values.flatten()
 
 
 def check_saved(

@@ -69,7 +69,7 @@ class Guess:
     __slots__ = ("__weakref__", "grad_output", "held", "history", "made_after")
 
     def __init__(self, logits: Tensor, backend: Backend) -> None:
-        kind = logits.dtype, logits.shape[1:2]
+        kind = logits.dtype, logits.ndim > 1 and logits.shape[1]
         self.history = history = histories.get(kind) or _new_history(kind)
         pays = history.misses < _MOST_MISSES
         if not is_on_host(logits):

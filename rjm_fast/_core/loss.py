@@ -57,13 +57,13 @@ class Loss(abc.ABC):
     ) -> Result:
         """Allocate the outputs. If no state is kept, a stand-in ties the two operators."""
         shape, real = () if problem.options.reduce else positions, real_dtype(problem.logits.dtype)
-        loss = problem.logits.new_empty(shape, dtype=real)
+        loss = problem.logits.new_empty(size=shape, dtype=real)
         row_loss = loss.new_empty(positions) if extras.row_loss else None
         return Result(loss, loss.new_zeros(1) if with_state else None, None, None, None, row_loss)
 
     def as_input(self, grad: Tensor, input: Tensor, options: Any) -> Tensor:
         """Give the gradient of the problem's logits the shape of the user's."""
-        return grad if grad.shape == input.shape else grad.reshape(input.shape)
+        return grad if grad.ndim == input.ndim else grad.reshape_as(input)
 
     def convert_saved(
         self, problem: Any, state: Tensor | None, pivots: Tensor | None
@@ -80,7 +80,7 @@ class SoftmaxLoss(Loss):
     """RJM, cross entropy and all between."""
 
     tensors = "Tensor input, Tensor target, Tensor? weight, Tensor? sample_weight"
-    options_type = Options
+    options_type: ClassVar[Any] = Options
     keeps_state = True
     check = staticmethod(checks.check_problem)
     convert = staticmethod(checks.as_problem)

@@ -278,30 +278,49 @@ def check_reduction(reduction: Any, normalizer: Any) -> tuple[bool, Any]:
 
 
 def remembered(check: Callable[..., AnyOptions]) -> Callable[..., AnyOptions]:
-    """Cache a check of options by their values, as long as those are plain and come by position."""
-    known: dict[tuple[Any, ...], AnyOptions] = {}
+    """Cache a check of options by their values, as long as those are plain."""
+
+    @functools.lru_cache(maxsize=256, typed=True)  # -100.0 equals -100, and is no ignore_index
+    def known(*values: Any) -> AnyOptions:
+        if not _PLAIN_TYPES.issuperset(map(type, values)):
+            raise TypeError
+        return check(*values)
 
     @functools.wraps(check)
-    def recall(*values: Any, **named: Any) -> AnyOptions:
-        if named or is_dynamo_compiling():
-            return check(*values, **named)
-        key = values, *map(type, values)  # -100.0 equals -100, and is no ignore_index
-        try:
-            options = known.get(key)
-        except TypeError:  # a list, say, which the check will name
-            options = None
-        if options is None:
-            options = check(*values)
-            if _PLAIN_TYPES.issuperset(key[1:]):
-                if len(known) >= 256:
-                    known.clear()
-                known[key] = options
-        return options
+    def recall(*values: Any) -> AnyOptions:
+        if not is_dynamo_compiling():
+            try:
+                return known(*values)
+            except TypeError:
+                pass  # a tensor, or a wrong type that the check will name
+        return check(*values)
 
     return recall
 
 
 @remembered
+def _check_but_normalizer(
+    ignore_index: Any,
+    reduction: Any,
+    label_smoothing: Any,
+    q: Any,
+    ce_weight: Any,
+    logit_scale: Any,
+    softcap: Any,
+    z_loss: Any,
+) -> Options:
+    return Options(
+        _index("ignore_index", ignore_index),
+        fraction("label_smoothing", label_smoothing),
+        fraction("q", q),
+        _non_negative("ce_weight", ce_weight),
+        positive("logit_scale", logit_scale),
+        0.0 if softcap is None else positive("softcap", softcap),
+        _non_negative("z_loss", z_loss),
+        *check_reduction(reduction, None),
+    )
+
+
 def check_options(
     ignore_index: Any = -100,
     reduction: Any = "mean",
@@ -314,18 +333,12 @@ def check_options(
     normalizer: Any = None,
 ) -> Options:
     """Return the options as backends take them, except that any number may still be a tensor."""
-    reduce, divisor = check_reduction(reduction, normalizer)
-    return Options(
-        _index("ignore_index", ignore_index),
-        fraction("label_smoothing", label_smoothing),
-        fraction("q", q),
-        _non_negative("ce_weight", ce_weight),
-        positive("logit_scale", logit_scale),
-        0.0 if softcap is None else positive("softcap", softcap),
-        _non_negative("z_loss", z_loss),
-        reduce,
-        divisor,
+    options = _check_but_normalizer(
+        ignore_index, reduction, label_smoothing, q, ce_weight, logit_scale, softcap, z_loss
     )
+    if normalizer is None:
+        return options
+    return Options(*options[:7], *check_reduction(reduction, normalizer))
 
 
 def for_kernels(values: Mapping[str, Any]) -> Options:

@@ -47,21 +47,16 @@ class CallPlan:
         guess = Guess(problem.logits, self.backend) if self.may_guess else None
         if guess is not None and (held := guess.held[:]):
             # If the guess is wrong, backward can repeat the step in place of reading a state.
-            stage, result = (
-                _STEP,
-                self.loss.new_result(problem, self.extras, positions, self.with_state),
-            )
-            launch = Launch(stage, problem, *result, None, held[0], guess.grad_output)
+            result = self.loss.new_result(problem, self.extras, positions, self.with_state)
+            launch = Launch(_STEP, problem, *result, None, held[0], guess.grad_output)
         else:
             with_state = self.with_state or (self.differentiated and self.loss.keeps_state)
-            stage, result = (
-                _FORWARD,
-                self.loss.new_result(problem, self.extras, positions, with_state),
-            )
-            launch = Launch(stage, problem, *result)
-        if stage not in self.launchers:
-            self.launchers[stage] = self.backend.launcher(launch)
-        self.launchers[stage](launch)
+            result = self.loss.new_result(problem, self.extras, positions, with_state)
+            launch = Launch(_FORWARD, problem, *result)
+        launcher = self.launchers.get(launch.stage)
+        if launcher is None:
+            launcher = self.launchers[launch.stage] = self.backend.launcher(launch)
+        launcher(launch)
         return result, guess
 
     def backward(

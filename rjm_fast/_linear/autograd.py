@@ -202,7 +202,7 @@ def _layer_gradients(
         backend = plan.backend or pick(plan.settings.backend, saved[0].device)
         found = passes.finish(head, backend, rows, logits, grad_output, of_entropy, wanted, True)
     else:
-        own = {"grad_output": grad_output, "entropy_grad_output": of_entropy}
+        own: dict[str, Any] = {"grad_output": grad_output, "entropy_grad_output": of_entropy}
         own |= {"wanted": list(wanted), "logits_gradient": logits}
         found = ops.call(plan.named(saved), options, plan.settings, **own)[6:9]
     if eager and scaled.hidden is None and logits is not None:

@@ -82,7 +82,7 @@ def apply(
     return _in_shape(_by_kernel(plan, tensors, options), input, options)
 
 
-def _needed(tensors: dict[str, Tensor]) -> tuple[bool, ...]:
+def _needed(tensors: dict[str, Tensor]) -> Wanted:
     if not torch.is_grad_enabled():
         return passes.NOTHING
     return tuple([name in tensors and tensors[name].requires_grad for name in autograd.INPUTS])
@@ -169,7 +169,7 @@ def _by_operator(
     head, wanted = chunks.check_head(tensors, options, settings), passes.NOTHING
     if not compat.has_saved_tensor_hooks():
         # The compiler can guard on a size. An exported program must serve all of them.
-        holds = symbolic_shapes.guard_or_false
+        holds: Any = symbolic_shapes.guard_or_false
         holds = symbolic_shapes.statically_known_true if compat.is_exporting() else holds
         wanted = passes.choose_kept(head, needed, head.layer.hidden.shape[0], holds)
     asked = dict(zip(Extras._fields, extras, strict=True))

@@ -189,8 +189,8 @@ def new_gradients(
     hidden_dtype = real if head.shard else hidden.dtype
     weight_dtype = dtype if is_final and weight.dtype is dtype else real
     return Gradients(
-        prepare(hidden.new_empty(hidden.shape, dtype=hidden_dtype)) if of_hidden else None,
-        prepare(weight.new_empty(weight.shape, dtype=weight_dtype)) if of_weight else None,
+        prepare(hidden.new_empty(*hidden.shape, dtype=hidden_dtype)) if of_hidden else None,
+        prepare(weight.new_empty(*weight.shape, dtype=weight_dtype)) if of_weight else None,
         weight.new_empty(weight.shape[0], dtype=real) if of_bias else None,
         prepare(layer.new_buffer(rows)) if of_logits else None,
     )
@@ -303,7 +303,7 @@ def score(head: Head, backend: Backend, rows: Rows, extras: Extras, into: Gradie
         return result
     visited = Rows(len(others), rows.most, False, others)
     more = _merge(run_chunks(head, backend, visited, extras), others, total)
-    pairs = zip(result[2:], more[2:], strict=True)
+    pairs: Any = zip(result[2:], more[2:], strict=True)
     return Result(result.loss, None, *(x if x is None else x.add_(y) for x, y in pairs))
 
 

@@ -52,7 +52,7 @@ class Layer(NamedTuple):
         return hidden if hidden.dtype is self.dtype else hidden.to(self.dtype)
 
     def new_buffer(self, rows: int) -> Tensor:
-        return self.weight.new_empty((rows, pitch_of(self.weight.shape[0])), dtype=self.dtype)
+        return self.weight.new_empty(rows, pitch_of(self.weight.shape[0]), dtype=self.dtype)
 
     def logits_of(self, hidden: Tensor, buffer: Tensor, start: int = 0) -> Tensor:
         """Write the logits of some `rows` into a buffer, from one of its rows on."""

@@ -21,7 +21,7 @@ from .chunks import Gradients, Head, Rows, Wanted
 from .layer import take
 from .row_losses import Labels, active_rows
 
-NOTHING = (False, False, False, False)
+NOTHING: Wanted = (False, False, False, False)
 
 
 def choose_kept(

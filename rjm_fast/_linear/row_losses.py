@@ -85,7 +85,11 @@ class Labels(NamedTuple):
             sample_weight = take(sample_weight, part)
         return Problem(logits, target, weight, options, sample_weight)
 
-    new_result = staticmethod(new_result)  # type: ignore[misc]
+    @staticmethod
+    def new_result(
+        problem: Problem, extras: Extras, positions: tuple[int], with_state: bool
+    ) -> Result:
+        return new_result(problem, extras, positions, with_state)
 
     def formula(self, logits: Tensor, extras: Extras) -> Outputs:
         return formula.evaluate(self.problem(logits, None), extras)
@@ -155,7 +159,7 @@ class Teacher(NamedTuple):
     ) -> Result:
         logits = problem.logits
         shape = () if problem.options.reduce else positions
-        loss = logits.new_empty(shape, dtype=real_dtype(logits.dtype))
+        loss = logits.new_empty(size=shape, dtype=real_dtype(logits.dtype))
         entropy = loss.new_empty(positions) if extras.entropy else None
         row_loss = loss.new_empty(positions) if extras.row_loss else None
         return Result(loss, None, None, None, entropy, row_loss)

@@ -217,7 +217,7 @@ class ShardedBackend(Backend):
         stage, problem, *_ = launch
         if stage is not Stage.BACKWARD:
             extras = Extras(entropy=launch.entropy is not None)
-            self.forward(problem, extras, Result(*launch[2:8]))
+            self.forward(problem, extras, Result._make(launch[2:8]))
         if launch.grad is not None:  # which needs no other rank
             self.local.backward(
                 problem, launch.state, launch.prediction, launch.grad, launch.grad_output
@@ -258,6 +258,7 @@ class ShardedBackend(Backend):
         divisor = table.new_zeros(()) + options.divisor
         row_math.write_results(rows, problem, divisor, Launch(Stage.FORWARD, problem, *result))
         result.loss.add_(self.poison)
+        assert result.state is not None
         result.state[-1] += self.poison
         if result.prediction is not None:
             result.prediction.view(-1).copy_(predictions.gather(0, best).view(-1))

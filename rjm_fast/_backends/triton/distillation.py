@@ -122,7 +122,9 @@ class DistillationSpec:
         return DistillationArguments(
             tiling_types(real),
             Shape("i64", "i32", "i64"),
-            *map(logits, (self.logits_type, self.teacher_type, self.logits_type)),  # type: ignore[call-arg]
+            logits(self.logits_type),
+            logits(self.teacher_type),
+            logits(self.logits_type),
             ByRow("*u8", reals, reals, reals, reals, reals),
             real,
             real,

@@ -150,7 +150,7 @@ class SoftmaxLauncher:
 
     def _read_options(self, options: Options, classes: int) -> _ReadOptions:
         total, divisor = options.class_total or classes, options.divisor
-        read = (
+        read: Any = (
             options,
             classes,
             (options.class_start, total, options.ignore_index),
