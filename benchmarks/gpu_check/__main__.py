@@ -80,11 +80,14 @@ def stages(device: str, out: Path, without: Sequence[str] = ()) -> list[Stage]:
         return Stage(60, [step])
 
     first, *later = (_tests("tests", backend, *_FIRST_TESTS) for backend in backends)
-    # Triton needs no build, so it is tested while nvcc compiles for the GPU that is there.
-    build = Step("build", _python("benchmarks.gpu_check.build"), {"RJM_FAST_CUDA": "1"})
+    build = _python("benchmarks.gpu_check.build")
+    host = Step("build-host", [*build, "host"], {"RJM_FAST_CUDA": "0"})  # both backends call it
+    # Triton is tested while nvcc compiles for the GPU that is there.
+    cuda = Step("build-cuda", [*build, "cuda"], {"RJM_FAST_CUDA": "1"})
     others = [f"--ignore={path}" for path in (*_FIRST_TESTS, *_TESTS_OF_EXTRAS)]
     return [
-        Stage(200, [first, *[build] * on_gpu]),
+        *[Stage(30, [host])] * on_gpu,
+        Stage(200, [first, *[cuda] * on_gpu]),
         *(Stage(70, [step]) for step in later),
         *timing("headline", _HEADLINE),
         *[Stage(120, [_tests("conformance", x, *others) for x in backends])] * on_gpu,

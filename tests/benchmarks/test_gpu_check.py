@@ -34,14 +34,15 @@ def test_a_rehearsal_on_the_cpu(tmp_path, monkeypatch):
 
 def test_on_a_gpu_the_verdict_comes_first_and_timings_run_alone(tmp_path):
     plan = [[step.name for step in stage.steps] for stage in gpu_check.stages("cuda", tmp_path)]
-    assert plan[:4] == [
-        ["tests-triton", "build"],
+    assert plan[:5] == [
+        ["build-host"],
+        ["tests-triton", "build-cuda"],
         ["tests-cuda"],
         ["warm-logits", "warm-head"],
         ["time-headline"],
     ]
     assert all(len(names) == 1 for names in plan if names[0].startswith(("time", "tune")))
-    assert sum(stage.most_seconds for stage in gpu_check.stages("cuda", tmp_path)[:4]) < 540
+    assert sum(stage.most_seconds for stage in gpu_check.stages("cuda", tmp_path)[:5]) < 540
 
 
 @pytest.mark.parametrize(

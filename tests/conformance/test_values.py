@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rjm_fast._backends import row_math
@@ -176,22 +176,24 @@ _drawn_options = st.fixed_dictionaries(
 )
 
 
-@given(
-    rows=st.integers(1, 20),
-    classes=st.integers(3, 40) | st.integers(41, 700),
-    rest=st.lists(st.integers(1, 5), max_size=2),
-    dtype=st.sampled_from(DTYPES),
-    layout=st.sampled_from(list(LAYOUTS)),
-    options=_drawn_options,
-    grad_output=st.sampled_from([1.0, -48.0]),
-    seed=st.integers(0, 2**16),
-)
-def test_any_combination(kernel, rows, classes, rest, dtype, layout, options, grad_output, seed):
-    if "triton" in kernel.name and len(kernel.launches) > 36:
-        return  # after a dozen draws, as each compiles kernels of its own
-    shape = (rows, classes, *rest)
-    logits, target, options = make_case(shape, dtype, options, kernel.device, seed)
-    kernel.check(LAYOUTS[layout](logits), target, grad_output, **options)
+def test_any_combination(kernel):
+    @settings(max_examples=12 if "triton" in kernel.name else 40)  # each compiles kernels
+    @given(
+        rows=st.integers(1, 20),
+        classes=st.integers(3, 40) | st.integers(41, 700),
+        rest=st.lists(st.integers(1, 5), max_size=2),
+        dtype=st.sampled_from(DTYPES),
+        layout=st.sampled_from(list(LAYOUTS)),
+        options=_drawn_options,
+        grad_output=st.sampled_from([1.0, -48.0]),
+        seed=st.integers(0, 2**16),
+    )
+    def check(rows, classes, rest, dtype, layout, options, grad_output, seed):
+        shape = (rows, classes, *rest)
+        logits, target, options = make_case(shape, dtype, options, kernel.device, seed)
+        kernel.check(LAYOUTS[layout](logits), target, grad_output, **options)
+
+    check()
 
 
 @pytest.mark.parametrize("probabilities", [False, True])

@@ -37,6 +37,16 @@ class Weighted(torch.nn.Module):
         return loss, stats.nll, stats.entropy, stats.perplexity
 
 
+class Call(torch.nn.Module):
+    def __init__(self, function, **options):
+        super().__init__()
+        self.function, self.options = function, options
+
+    def forward(self, *inputs):
+        result = self.function(*inputs, **self.options)
+        return result if torch.is_tensor(result) else (sum(result), *result)
+
+
 def results(function, inputs):
     """Return every output, and the gradient of the first for the first input."""
     first = inputs[0].clone().requires_grad_()
@@ -94,6 +104,13 @@ def main(folder):
         "single_step": (SingleStep(), on_logits),
         "weighted": (Weighted(rjm_fast.rjm_loss), (*on_logits, *extras)),
         "weighted_head": (Weighted(rjm_fast.linear_rjm_loss), (*on_head, *extras)),
+        "log_prob": (Call(rjm_fast.log_prob_and_entropy, softcap=9.0), on_logits),
+        "log_prob_head": (Call(rjm_fast.linear_log_prob_and_entropy, logit_scale=2.0), on_head),
+        "distillation": (Call(rjm_fast.distillation_loss, q=0.5), (logits, logits.flip(0))),
+        "distillation_head": (
+            Call(rjm_fast.linear_distillation_loss, jsd_beta=0.3, temperature=2.0),
+            (*on_head[:2], torch.randn(6, 4), torch.randn(5, 4)),
+        ),
     }
     expected = {name: (x, results(module, x)) for name, (module, x) in (modules | programs).items()}
     for name, (module, inputs) in programs.items():
