@@ -28,14 +28,14 @@ from ._core.options import (
 
 def check_divergence(q: Any, jsd_beta: Any, temperature: Any) -> tuple[Any, Any, Any]:
     """Return the first three of `DistillationOptions`. Two may still be tensors."""
-    q, temperature = fraction("q", q), positive("temperature", temperature)
+    checked, temperature = fraction("q", q), positive("temperature", temperature)
     if jsd_beta is None:
-        return q, 0.0, temperature
-    if isinstance(q, Tensor) or q != 0:
+        return checked, 0.0, temperature
+    if not isinstance(q, int | float) or q != 0:  # a trace could not look into a tensor
         raise ValueError(
             f"q and jsd_beta each choose the loss: with jsd_beta leave q at 0, got {describe(q)}"
         )
-    return q, TABLE["jsd_beta"].check("jsd_beta", jsd_beta), temperature
+    return 0.0, TABLE["jsd_beta"].check("jsd_beta", jsd_beta), temperature
 
 
 @remembered
@@ -63,6 +63,14 @@ def check_mask(mask: Tensor, positions: Sequence[int], like: Tensor) -> Tensor:
             f"{tuple(mask.shape)}"
         )
     return mask.contiguous()
+
+
+def as_constant(name: str, tensor: Tensor) -> Tensor:
+    """Detach a teacher's tensor. Autograd would refuse to save one from ``inference_mode``."""
+    checks.check_tensor(name, tensor)
+    tensor = compat.wait_for_collective(tensor).detach()
+    may_be_saved = torch.is_grad_enabled() and not torch.compiler.is_dynamo_compiling()
+    return tensor.clone() if may_be_saved and tensor.is_inference() else tensor
 
 
 def _check_shapes(input: Tensor, teacher_logits: Tensor, dim: int) -> None:
@@ -197,12 +205,9 @@ def distillation_loss(
     """
     options = _check_options(q, jsd_beta, temperature, reduction, normalizer)
     checks.check_tensor("input", input)
-    checks.check_tensor("teacher_logits", teacher_logits)
+    teacher_logits = as_constant("teacher_logits", teacher_logits)
     dim = _class_dim(dim, input.dim())
     _check_shapes(input, teacher_logits, dim)
-    teacher_logits = teacher_logits.detach()
-    if input.requires_grad and not compat.is_tracing() and teacher_logits.is_inference():
-        teacher_logits = teacher_logits.clone()  # which autograd would refuse to save
     if dim != 1 and input.dim() > 1:
         input, teacher_logits = input.movedim(dim, 1), teacher_logits.movedim(dim, 1)
     tensors = {"input": input, "teacher_logits": teacher_logits}

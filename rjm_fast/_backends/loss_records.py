@@ -87,6 +87,7 @@ def launcher(record: Record, run: Callable[..., None], *arguments: int) -> Calla
 
     def launch_record(launch: Launch) -> None:
         if not is_written(launch):
-            run(host.pack(layout, fields_of(launch)), *arguments)
+            fields = fields_of(launch)  # kept, as another thread may drop a table from its cache
+            run(host.pack(layout, fields), *arguments)
 
     return launch_record

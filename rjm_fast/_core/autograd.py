@@ -76,6 +76,9 @@ class FusedLoss:
             if len(plans) >= _MOST_PLANS:
                 plans.clear()
             plans[key] = plan
+        if plan.differentiated and not overwrites and memory.keeps_more_than_itself(input):
+            copied = tensors | {"input": input.clone()}
+            return self.apply(copied, options, extras, backend, join=join)
         if join is not None:  # shards have no single step
             problem, spanning = join(problem, plan.backend)
             plan = dataclasses.replace(plan, backend=spanning, may_guess=False, with_state=True)
@@ -198,8 +201,9 @@ def refuse_untraced_gradients(needed: dict[str, bool], traced: tuple[str, ...]) 
 def _save(ctx: Any, call: Any, tensors: Tensors, result: Result, guess: Any) -> None:
     """Save the user's own tensors, and no converted copies: a change in place shows in those."""
     _, state, _, pivots, _, row_loss = result
-    if pivots is not None and not ("target" in tensors and tensors["target"].is_floating_point()):
-        pivots = None
+    if pivots is not None:  # they go with a state, for probability targets
+        has_state = state is not None and call[0].loss.keeps_state
+        pivots = pivots if has_state and tensors["target"].is_floating_point() else None
     ctx.save_for_backward(*tensors.values(), state, pivots, row_loss)
     ctx.call = call, tuple(tensors), guess
 

@@ -220,6 +220,7 @@ def sample_weight_gradient(
 ) -> Tensor:
     """Return the gradient of the sample weights from a kernel's unweighted losses."""
     weightless = sample_weight.reshape(row_loss.shape) == 0
-    dropped = (inverse_divisor == 0) | (weightless & ~row_loss.isfinite())
-    grad = row_loss.masked_fill(dropped, 0.0) * (inverse_divisor * grad_output)
+    # An ignored row's loss is 0, and stays so for an infinite grad_output.
+    dropped = (inverse_divisor == 0) | (row_loss == 0) | (weightless & ~row_loss.isfinite())
+    grad = (row_loss * (inverse_divisor * grad_output)).masked_fill(dropped, 0.0)
     return grad.reshape(sample_weight.shape).to(sample_weight.dtype)

@@ -73,6 +73,18 @@ def spans_meet(first: Tensor, second: Tensor) -> bool:
     return max(starts) < min(starts[0] + _span_bytes(first), starts[1] + _span_bytes(second))
 
 
+def keeps_more_than_itself(logits: Tensor) -> bool:
+    """Whether saving this view, such as ``logits[:, -1]``, would keep far more memory alive.
+
+    Under hooks it is not kept, and a copy would hide a change to it.
+    """
+    return (
+        logits.grad_fn is not None
+        and logits.untyped_storage().nbytes() > 2 * logits.nbytes > 0
+        and not compat.has_saved_tensor_hooks()
+    )
+
+
 def may_overwrite(logits: Tensor) -> bool:
     """Whether backward may write over the logits, as far as forward can tell.
 

@@ -25,6 +25,7 @@ from .guess import Guess
 from .loss import Loss, Shape, Tensors
 
 _FORWARD, _BACKWARD, _STEP = Stage.FORWARD, Stage.BACKWARD, Stage.STEP  # an enum is slow to read
+_STATE_FROM_CLASSES = 128
 
 Saved = tuple[Tensor | None, Tensor | None]  # forward's state and pivots
 
@@ -50,7 +51,7 @@ class CallPlan:
             result = self.loss.new_result(problem, self.extras, positions, self.with_state)
             launch = Launch(_STEP, problem, *result, None, held[0], guess.grad_output)
         else:
-            with_state = self.with_state or (self.differentiated and self.loss.keeps_state)
+            with_state = self.with_state or (self.differentiated and self._wants_state(problem))
             result = self.loss.new_result(problem, self.extras, positions, with_state)
             launch = Launch(_FORWARD, problem, *result)
         launcher = self.launchers.get(launch.stage)
@@ -58,6 +59,12 @@ class CallPlan:
             launcher = self.launchers[launch.stage] = self.backend.launcher(launch)
         launcher(launch)
         return result, guess
+
+    def _wants_state(self, problem: Any) -> bool:
+        """With few classes the state rivals the logits in size, and saves backward little."""
+        if not self.loss.keeps_state:
+            return False
+        return self.loss.differentiable_entropy or problem.logits.shape[1] >= _STATE_FROM_CLASSES
 
     def backward(
         self,

@@ -75,7 +75,7 @@ class _HeadFunction(torch.autograd.Function):
         plan, tensors, options, backend, versions = inputs[-1]
         head, rows = chunks.select_rows(plan.head(tensors, options), plan.limits)
         wanted, gradients = passes.choose_kept(head, plan.keepable, rows.total), NO_GRADIENTS
-        handed: list[_Kept] = []  # at most one, handed over once: whoever gets it may change it
+        handed: list[_Kept] = []  # at most one. Whoever takes it may change it
         if wanted is not passes.NOTHING:
             gradients = chunks.new_gradients(head, wanted, rows.total, backend)
             handed.append((gradients, head, rows))
@@ -153,9 +153,11 @@ def _backward(
     if of_entropy is not None:
         route = dispatch.backward_route("head", of_entropy)
     eager = route == KERNEL
-    kept = (handed.pop() if eager else handed[0]) if handed else None
-    if of_entropy is not None:  # forward worked for the loss alone
-        kept = None
+    kept = handed[0] if handed and of_entropy is None else None  # it is for the loss alone
+    if eager and not compat.is_graph_retained():
+        handed.clear()
+    elif eager and kept:  # a later backward must start from the same, to give the same bits
+        kept = Gradients(*(x if x is None else x.clone() for x in kept[0])), *kept[1:]
 
     wanted = needed[0], needed[1], needed[2], False
     arguments = plan, options, saved, kept, grad_output, of_entropy, wanted, eager
@@ -212,8 +214,7 @@ def _layer_gradients(
 
 
 def _sample_weight_gradient(head: Head, row_loss: Tensor, grad_output: Tensor) -> Tensor:
-    weights, counted = head.loss.sample_weight, head.loss.counted()
+    weights = head.loss.sample_weight
     assert weights is not None
     inverse = row_math.inverse_of(schema.as_tensor(head.divisor(), row_loss))
-    gradient = formula.sample_weight_gradient(weights, row_loss, inverse, grad_output)
-    return gradient if counted is None else torch.where(counted, gradient, 0.0)
+    return formula.sample_weight_gradient(weights, row_loss, inverse, grad_output)

@@ -40,7 +40,7 @@ def apply(
     so that a checkpoint may take one and its recomputation the other.
     """
     input, key, plan = tensors["input"], None, None
-    if shard is None and compat.is_plain_eager():
+    if shard is None and compat.is_plain_eager() and isinstance(input, Tensor):
         given = max_scratch_bytes, skip_ignored, predict_ignored, backend
         context = torch.is_grad_enabled(), compat.has_saved_tensor_hooks()
         if structure := host.structure(tensors, options, extras, given, context):

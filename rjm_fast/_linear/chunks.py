@@ -244,7 +244,7 @@ def run_chunks(
     They are for the grad_outputs of the loss and of the entropy, or else for 1 and none.
     """
     size, parts = (rows.total, (rows.visited,)) if rows.total <= rows.most else rows.split()
-    layer, loss = head.layer.cast(backend), head.loss.ready(backend, size)
+    layer, loss = head.layer.cast(backend), head.loss.ready(backend, size, head.layer.dtype)
     of_hidden, of_weight, of_bias, buffer = into
     goes_through = not (of_hidden is None and of_weight is None and of_bias is None)
     steps, stride = goes_through or buffer is not None, size

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .._backends.distillation import DistillationOptions
 from .._backends.interface import Extras
-from .._core import checks, compat
+from .._core import compat
 from .._core.options import check_reduction, positive
-from .._distillation import check_divergence
+from .._distillation import as_constant, check_divergence
 from . import call
 
 
@@ -141,21 +140,13 @@ def distill(
     tensors = {"input": compat.wait_for_collective(input), "linear_weight": linear_weight}
     if given["linear_bias"] is not None:
         tensors["linear_bias"] = given["linear_bias"]
-    tensors["teacher_input"] = _as_constant("teacher_input", teacher_input)
-    tensors["teacher_weight"] = _as_constant("teacher_weight", teacher_weight)
+    tensors["teacher_input"] = as_constant("teacher_input", teacher_input)
+    tensors["teacher_weight"] = as_constant("teacher_weight", teacher_weight)
     if given["teacher_bias"] is not None:
-        tensors["teacher_bias"] = _as_constant("teacher_bias", given["teacher_bias"])
+        tensors["teacher_bias"] = as_constant("teacher_bias", given["teacher_bias"])
     for name in ("mask", "sample_weight"):
         if given[name] is not None:
             tensors[name] = given[name]
     settings = given["max_scratch_bytes"], given["skip_ignored"], given["backend"]
     outputs = call.apply(tensors, options, Extras(entropy=with_entropy), *settings)
     return outputs[0], outputs[3]
-
-
-def _as_constant(name: str, tensor: Tensor) -> Tensor:
-    checks.check_tensor(name, tensor)
-    tensor = compat.wait_for_collective(tensor).detach()
-    # Autograd would refuse to save an inference tensor.
-    cannot_be_saved = not compat.is_tracing() and tensor.is_inference() and torch.is_grad_enabled()
-    return tensor.clone() if cannot_be_saved else tensor

@@ -71,7 +71,7 @@ class Labels(NamedTuple):
         real = real_dtype(dtype)
         return classes * (kind.itemsize + (0 if kind in (dtype, real) else real.itemsize))
 
-    def ready(self, backend: Backend, rows: int) -> Labels:
+    def ready(self, backend: Backend, rows: int, dtype: torch.dtype) -> Labels:
         return self
 
     def problem(self, logits: Tensor, part: Part) -> Problem:
@@ -133,11 +133,11 @@ class Teacher(NamedTuple):
         hidden, _, _, own_dtype = self.layer
         return pitch_of(classes) * own_dtype.itemsize + 2 * hidden.shape[1] * hidden.itemsize
 
-    def ready(self, backend: Backend, rows: int) -> Teacher:
-        """Return the teacher as it can make the problems of chunks of up to so many rows."""
+    def ready(self, backend: Backend, rows: int, dtype: torch.dtype) -> Teacher:
+        """Return the teacher for chunks of up to so many rows, of a student in this dtype."""
         layer = self.layer.cast(backend)
         buffer = backend.prepare(layer.new_buffer(rows))
-        return Teacher(self._options(layer.dtype), layer, self.mask, self.sample_weight, buffer)
+        return Teacher(self._options(dtype), layer, self.mask, self.sample_weight, buffer)
 
     def _options(self, dtype: torch.dtype) -> DistillationOptions:
         options = self.options

@@ -90,7 +90,7 @@ def _visits(backend, logits, target, scale):
 
 
 def test_a_guess_that_keeps_missing_is_dropped_until_the_value_settles(backend, place):
-    logits, target, _ = make_case((12, 9), device=backend.device)
+    logits, target, _ = make_case((12, 200), device=backend.device)
     for step in range(6):
         visits = _visits(backend, logits, target, 0.5 + step)
     assert visits == [Stage.FORWARD, Stage.BACKWARD]

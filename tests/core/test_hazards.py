@@ -1,7 +1,9 @@
 """Contexts in which a fused loss can read the wrong memory, or the right memory too late."""
 
 import contextlib
+import functools
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -12,7 +14,16 @@ from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from rjm_fast import linear_rjm_loss, rjm_loss, rjm_loss_and_grad
+from rjm_fast import (
+    binary_rjm_loss_with_logits,
+    distillation_loss,
+    linear_rjm_loss,
+    rjm_loss,
+    rjm_loss_and_grad,
+)
+from rjm_fast._backends import loss_records
+from rjm_fast._backends.binary import BinaryOptions, BinaryPlan, BinaryProblem
+from rjm_fast._backends.interface import Launch, Stage
 
 from ..linear.cases import make_head, unfused
 from ..reference import assert_close, expect, loss_and_nll
@@ -210,11 +221,12 @@ def test_freed_or_shrunk_storage_is_named(head, name, size):
     Call(head)()  # a warm cache must not skip the check
     call = Call(head)
     call.tensors[name] = call.tensors[name][:]
-    first, second = call(), call()
+    if head:  # which reads them again only where it has kept nothing
+        call.options |= {"reduction": "none", "max_scratch_bytes": 300}
+    first, second = call().sum(), call().sum()
     second.backward(retain_graph=True)
     call.tensors[name].untyped_storage().resize_(size)
-    # The head's first backward reads none of them.
-    for use in (call, second.backward, *([] if head else [first.backward])):
+    for use in (call, second.backward, first.backward):
         with pytest.raises(RuntimeError, match=f"^{name} needs .* bytes of storage"):
             use()
 
@@ -343,3 +355,77 @@ def test_of_programs_exported_with_the_fallback_only_the_single_step_needs_the_p
     assert any("rjm_fast" in target for target in targets) is not head
     loss, (grad, *_), *_ = unfused(case)
     assert_close(program.module()(case.hidden, case.matrix), loss if head else grad)
+
+
+@pytest.mark.parametrize("name", ["rjm", "distillation", "head"])
+def test_an_ignored_rows_weight_gets_zero_for_an_infinite_grad_output(name):
+    logits, target = torch.randn(3, 5), torch.full((3,), -100)
+    weights = torch.ones(3, requires_grad=True)
+    loss = {
+        "rjm": functools.partial(rjm_loss, logits, target),
+        "distillation": functools.partial(distillation_loss, logits, -logits, mask=target >= 0),
+        "head": functools.partial(linear_rjm_loss, logits, torch.eye(5), target),
+    }[name]
+    (loss(sample_weight=weights, reduction="sum") / 0).backward()
+    assert weights.grad.tolist() == [0, 0, 0]
+
+
+def _saved_bytes(loss):
+    saved = (x for x in loss.grad_fn.saved_tensors if x is not None and x.is_floating_point())
+    return sum(x.untyped_storage().nbytes() for x in saved)
+
+
+@pytest.mark.parametrize("part", [np.s_[:, -1], np.s_[0]], ids=["strided", "contiguous"])
+def test_a_loss_on_a_few_positions_keeps_no_more_than_their_logits(part):
+    leaf, target = torch.randn(8, 8, 5, requires_grad=True), torch.randint(5, (8,))
+    loss = rjm_loss((leaf * 1)[part], target, reduction="none")
+    assert _saved_bytes(loss) == leaf[part].nbytes
+    loss.sum().backward()
+    assert_close(leaf.grad[part], expect(leaf[part], target, reduction="sum").grad)
+
+
+@pytest.mark.parametrize("rows", [3, 40])
+def test_a_second_backward_through_a_head_gives_the_same_bits(rows):
+    case = make_head((rows,), 4, 9)
+    loss = 0.3 * linear_rjm_loss(case.hidden, case.matrix, case.target, linear_bias=case.bias)
+    first = [x.clone() for x in torch.autograd.grad(loss, case.inputs, retain_graph=True)]
+    for grad in torch.autograd.grad(loss, case.inputs, retain_graph=True):
+        grad.zero_()
+    assert all(map(torch.equal, first, torch.autograd.grad(loss, case.inputs)))
+
+
+def test_the_binary_losss_two_routes_save_the_same():
+    logits, target = torch.randn(4, 5, requires_grad=True), torch.rand(4, 5)
+    with FlopCounterMode(display=False):
+        loss = checkpoint(binary_rjm_loss_with_logits, logits, target, use_reentrant=False)
+    exact = target * (1 - logits.double().sigmoid().sqrt())
+    exact = (exact + (1 - target) * (1 - (-logits.double()).sigmoid().sqrt())).mean()
+    assert_close(*(torch.autograd.grad(each, logits)[0] for each in (loss, exact)))
+
+
+def test_a_launch_owns_its_table_of_strides(monkeypatch):
+    """Another thread can empty the cache while the kernel reads the table."""
+    tables, table_of = [], loss_records._layout_table.__wrapped__
+
+    def uncached(layout):
+        tables.append(weakref.ref(table := table_of(layout)))
+        return table
+
+    monkeypatch.setattr(loss_records, "_layout_table", uncached)
+    alive = []
+    record = loss_records.RECORDS[BinaryPlan]
+    run = loss_records.launcher(record, lambda _: alive.append(tables[0]()))
+    problem = BinaryProblem(torch.ones(2), torch.ones(2), BinaryOptions(True, 2.0))
+    run(Launch(Stage.FORWARD, problem, torch.empty(())))
+    assert alive[0] is not None
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_a_teacher_from_inference_mode_with_learned_weights(traced):
+    student, weights = torch.randn(3, 5), torch.ones(3, requires_grad=True)
+    with torch.inference_mode():
+        teacher = torch.randn(3, 5)
+    with FlopCounterMode(display=False) if traced else contextlib.nullcontext():
+        distillation_loss(student, teacher, sample_weight=weights, reduction="sum").backward()
+    log_p, log_y = (x.double().log_softmax(1) for x in (student, teacher))
+    assert_close(weights.grad, F.kl_div(log_p, log_y, reduction="none", log_target=True).sum(1))

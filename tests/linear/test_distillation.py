@@ -9,6 +9,7 @@ from rjm_fast import linear_distillation_loss
 from rjm_fast._linear.distillation import distill
 
 from ..losses import reference
+from ..losses.conftest import backend  # noqa: F401 (those that have this loss)
 from ..reference import assert_close, relative_error
 
 TRAINED = ("input", "linear_weight", "linear_bias")
@@ -50,7 +51,7 @@ def unfused(tensors, options, dtype=torch.float64):
 
 
 def gradients(loss, tensors):
-    scale = torch.linspace(0.3, 2, loss.numel()).view(loss.shape)
+    scale = torch.linspace(0.3, 2, loss.numel(), device=loss.device).view(loss.shape)
     names = [name for name in (*TRAINED, "sample_weight") if name in tensors]
     return torch.autograd.grad((loss * scale).sum(), [tensors[name] for name in names])
 
@@ -63,11 +64,11 @@ def assert_right(loss, tensors, options):
 
 
 @pytest.mark.parametrize("options", DIVERGENCES.values(), ids=DIVERGENCES)
-@pytest.mark.parametrize("backend", ["cpu", "torch"])
-def test_values(skips, backend, options):
+@pytest.mark.parametrize("name", ["cpu", "torch"])
+def test_values(skips, name, options):
     for features, scratch, masked in ((8, 3000, True), (8, None, False), (32, None, True)):
         tensors = make_models(features=features, masked=masked)
-        more = {"max_scratch_bytes": scratch, "backend": backend}
+        more = {"max_scratch_bytes": scratch, "backend": name}
         assert_right(linear_distillation_loss(**tensors, **options, **more), tensors, options)
 
 
@@ -110,11 +111,20 @@ def test_the_entropy_for_trainers(skips):
     assert_close(grad * 0.3, gradients(unfused(tensors, options), tensors)[0])
 
 
-def test_the_models_may_differ_in_dtype():
+@pytest.mark.parametrize("wide", ["student", "teacher"])
+@pytest.mark.parametrize("scratch", [None, 3000])
+def test_the_models_may_differ_in_dtype(backend, wide, scratch):  # noqa: F811
     tensors = make_models()
-    for name in ("teacher_input", "teacher_weight", "teacher_bias"):
+    del tensors["sample_weight"]
+    tensors["mask"] = torch.ones_like(tensors["mask"])  # so that it is counted, and not skipped
+    for name in list(tensors)[3:6] if wide == "teacher" else TRAINED:
         tensors[name] = tensors[name].double()
-    assert_right(linear_distillation_loss(**tensors, max_scratch_bytes=3000), tensors, {})
+    tensors = {name: x.to(backend.device) for name, x in tensors.items()}
+    loss = linear_distillation_loss(**tensors, max_scratch_bytes=scratch, backend=backend.name)
+    exact = unfused(tensors, {})
+    assert_close(loss.float(), exact)
+    for ours, expected in zip(gradients(loss, tensors), gradients(exact, tensors), strict=True):
+        assert_close(ours.float(), expected)
 
 
 def test_autocast_is_as_good_as_unfused():

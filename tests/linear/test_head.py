@@ -231,6 +231,7 @@ def test_float16_hidden_states_under_bfloat16_autocast_do_not_underflow():
     [
         ({"matrix": torch.ones(50, 9)}, ValueError, r"\(C, H\), got \(3, 7, 8\) and \(50, 9\)"),
         ({"matrix": None}, TypeError, "linear_weight must be a tensor"),
+        ({"hidden": (torch.ones(1),)}, TypeError, "input must be a tensor"),
         ({"matrix": torch.ones(50, 8).double()}, TypeError, "one dtype outside autocast"),
         ({"bias": torch.ones(49)}, ValueError, r"linear_bias must have shape \(50,\)"),
         ({"target": torch.zeros(21).long()}, ValueError, r"target must have shape \(3, 7\)"),

@@ -1,7 +1,9 @@
 """Each thing that forward may keep gives the right gradients, and the smaller one is kept."""
 
 import contextlib
-import sys
+import itertools
+import math
+from unittest import mock
 
 import pytest
 import torch
@@ -9,8 +11,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from rjm_fast import linear_cross_entropy
+from rjm_fast._backends import cpu_memory
 from rjm_fast._backends.cpu import CpuBackend
-from rjm_fast._cli import measurement
 from rjm_fast._core.options import check_options
 from rjm_fast._linear import chunks
 
@@ -177,7 +179,7 @@ def test_backward_frees_what_was_kept(held):
     case = head_of(SHAPES["few rows"])
     loss = whole(case)
     assert held()
-    gradients(loss, case)
+    torch.autograd.grad(loss, case.inputs)
     assert not held()
 
 
@@ -198,24 +200,27 @@ def test_default_chunks_have_enough_rows_to_pay_for_reading_the_weight():
     assert chunk_rows(32, 2_000_000, "cpu") == 32  # no larger than the weight
 
 
-def extra_bytes(case, **options):
-    def trial():
-        return lambda: gradients(fused(case, max_scratch_bytes=16 << 20, **options), case)
+def extra_bytes(case):
+    """The most that torch has allocated at once, less the gradients."""
+    with (
+        mock.patch.object(cpu_memory, "REUSED_FROM_BYTES", math.inf),
+        torch.profiler.profile(profile_memory=True) as profile,
+    ):
+        torch.autograd.grad(fused(case, max_scratch_bytes=16 << 20), case.inputs)
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda each: each.start_ns())
+    peak = max(itertools.accumulate(each.nbytes() for each in events))
+    return peak - sum(x.nbytes for x in case.inputs)
 
-    trial()()
-    return measurement.peak_bytes(trial, torch.device("cpu")) - sum(x.nbytes for x in case.inputs)
+
+@pytest.mark.parametrize("rows", [512, 2048])
+def test_peak_memory_is_the_scratch_and_the_gradients(rows):
+    assert 8 << 20 < extra_bytes(make_head((rows,), 8, 20_000)) <= 16 << 20
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-class TestPeakMemory:
-    @pytest.mark.parametrize("rows", [512, 2048])
-    def test_it_is_the_scratch_and_the_gradients(self, rows):
-        assert 8 << 20 < extra_bytes(make_head((rows,), 8, 20_000)) < 24 << 20
-
-    @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-    def test_probabilities_are_converted_a_chunk_at_a_time(self, dtype):
-        target = torch.full((2, 257, 20_000), 1 / 20_000, dtype=dtype)[:, :-1]
-        assert extra_bytes(make_head((2, 256), 8, 20_000)._replace(target=target)) < 24 << 20
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_probabilities_are_converted_a_chunk_at_a_time(dtype):
+    target = torch.full((2, 257, 20_000), 1 / 20_000, dtype=dtype)[:, :-1]
+    assert extra_bytes(make_head((2, 256), 8, 20_000)._replace(target=target)) <= 16 << 20
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
