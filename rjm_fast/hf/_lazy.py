@@ -2,8 +2,7 @@
 
 It follows what the kernel can reproduce: widening casts, a bias, positive factors, one tanh, and
 reshaping or slicing the positions. Anything else builds the real logits, and from then on every
-stand-in behaves as its tensor. It is no Tensor subclass, so that native code which goes round this
-protocol fails instead of reading no data.
+stand-in behaves as its tensor.
 """
 
 from __future__ import annotations
@@ -21,7 +20,12 @@ from .._core import compat
 from ._head import classes_of, head_of, obstacle, with_operands
 
 _ADDITIONS = ("add", "__add__", "__radd__")
+_DIVISIONS = ("div", "__truediv__")
 _REARRANGEMENTS = ("view", "reshape", "flatten", "contiguous", "__getitem__", "float", "to", "type")
+_UNFOLLOWED = (
+    "the model gives its logits to a custom autograd Function or to native code, which would lose "
+    "their gradient; pass keep_logits=True to patch or patch_trainer"
+)
 
 
 class Projection(NamedTuple):
@@ -41,8 +45,8 @@ class Projection(NamedTuple):
             return self._replace(scale=self.scale * factor)
         return self._replace(cap=self.cap * factor)
 
-    def plus(self, other: object) -> Projection | None:
-        if self.cap is not None or not isinstance(other, Tensor) or compat.is_wrapper(other):
+    def plus(self, other: Any) -> Projection | None:
+        if self.cap is not None or type(other) not in (Tensor, nn.Parameter):
             return None
         fits = 0 < other.dim() <= self.hidden.dim() and other.device == self.hidden.device
         if not fits or not other.numel() == other.shape[-1] == self.like.shape[-1]:
@@ -61,9 +65,9 @@ class Projection(NamedTuple):
 
     def after(self, name: str, function: Any, rest: Any, named: Any) -> Projection | None:
         other: Any = rest[0] if len(rest) == 1 and not named else None
-        if name in ("mul", "__mul__", "__rmul__", "div", "__truediv__"):
+        if name in ("mul", "__mul__", "__rmul__", *_DIVISIONS):
             is_factor = isinstance(other, (int, float)) and 0 < other < math.inf
-            return self.times(1 / other if "div" in name else other) if is_factor else None
+            return self.times(1 / other if name in _DIVISIONS else other) if is_factor else None
         if name in _ADDITIONS:
             return self.plus(other)
         if name == "tanh" and not rest and not named and self.cap is None:
@@ -89,8 +93,8 @@ def _autocast_dtype(device: torch.device) -> torch.dtype | None:
 class HeadCall:
     """One call of the head, put off, and the operations that have been put off since."""
 
-    def __init__(self, head: nn.Module, hidden: Tensor) -> None:
-        self.head = head
+    def __init__(self, head: nn.Module, as_tensor: bool, hidden: Tensor) -> None:
+        self.head, self.as_tensor = head, as_tensor
         self.hidden = hidden.clone()  # the model may change its own before the loss
         self.modes = (torch.is_grad_enabled(), _autocast_dtype(hidden.device))
         self.steps: list[tuple[int, Callable[..., Any], tuple[Any, ...], dict[str, Any]]] = []
@@ -103,7 +107,13 @@ class HeadCall:
         like = torch.empty(
             *self.hidden.shape[:-1], classes_of(self.head), dtype=dtype, device="meta"
         )
-        return LazyLogits(self, 0, Projection(self.hidden, like))
+        return self.stand_in(Projection(self.hidden, like))
+
+    def stand_in(self, projection: Projection) -> LazyLogits:
+        """Return one for the result of the last step."""
+        logits = compat.untraced(TensorLogits, projection.like) if self.as_tensor else LazyLogits()
+        logits.call, logits.step, logits.projection = self, len(self.steps), projection
+        return logits
 
     def can_follow(self) -> bool:
         """Whether an operation may be put off. Autocast changes none of those that are."""
@@ -113,10 +123,7 @@ class HeadCall:
         """Compute every stand-in at once, so that aliases and later changes in place are right."""
         with_grad, cast = self.modes
         if with_grad and not torch.is_grad_enabled() and compat.is_inside_function():
-            raise RuntimeError(
-                "the model gives its logits to a custom autograd Function, which would lose their "
-                "gradient; pass keep_logits=True to patch or patch_trainer"
-            )
+            raise RuntimeError(_UNFOLLOWED)
         if self.values:
             return
         device = self.hidden.device.type
@@ -140,15 +147,18 @@ def replace_lazy(value: Any, replacement: Callable[[LazyLogits], Any]) -> Any:
 
 def _apply(name: str, function: Any, arguments: Any, named: dict[str, Any]) -> Any:
     first, rest = arguments[0] if arguments else None, arguments[1:]
-    if name in _ADDITIONS and isinstance(first, Tensor) and len(rest) == 1:
+    if name in _ADDITIONS and not isinstance(first, LazyLogits) and len(rest) == 1:
         first, rest = rest[0], (first,)
-    if isinstance(first, LazyLogits) and first.call.can_follow():
+    if isinstance(first, LazyLogits) and not first.call.values:
+        hidden, like, *_ = first.projection
+        if name in ("device", "dim", "ndim", "dtype", "shape", "size"):
+            return function(hidden if name == "device" else like, *rest, **named)
         followed = first.projection.after(name, function, rest, named)
-        if followed is not None:
+        if followed is not None and first.call.can_follow():
             if name in _ADDITIONS:  # the model may change its own before the logits are built
                 rest = (rest[0].clone(),)
-            first.call.steps.append((first.index, function, rest, named))
-            return LazyLogits(first.call, len(first.call.steps), followed)
+            first.call.steps.append((first.step, function, rest, named))
+            return first.call.stand_in(followed)
     cause = f"the model applies {name} to them"
     arguments, named = replace_lazy((arguments, named), lambda lazy: lazy.tensor(cause))
     return function(*arguments, **named)
@@ -162,17 +172,18 @@ def _method(name: str) -> Callable[..., Any]:
 
 
 class LazyLogits:
-    __slots__ = ("call", "index", "projection")
+    """No Tensor, so that torch.compile cannot put it into a graph, as it would for some calls."""
 
-    def __init__(self, call: HeadCall, index: int, projection: Projection) -> None:
-        self.call, self.index, self.projection = call, index, projection
+    call: HeadCall
+    step: int
+    projection: Projection
 
     def tensor(self, cause: str) -> Tensor:
         self.call.build(cause)
-        return self.call.values[self.index]
+        return self.call.values[self.step]
 
     def if_built(self) -> Tensor | None:
-        return self.call.values[self.index] if self.call.values else None
+        return self.call.values[self.step] if self.call.values else None
 
     def fuse(self, compute: Any, logit_scale: float = 1.0, softcap: float | None = None) -> Any:
         """Return ``compute(hidden, weight, linear_bias=, logit_scale=, softcap=)``.
@@ -197,18 +208,24 @@ class LazyLogits:
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _apply(getattr(func, "__name__", "a function"), func, args, kwargs or {})
+        name = getattr(func, "__name__", "a function")
+        name = func.__self__.__name__ if name == "__get__" else name  # an attribute's
+        return _apply(name, func, args, kwargs or {})
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or not hasattr(Tensor, name):
             raise AttributeError(f"logits have no attribute {name!r}")
-        hidden, like, *_ = self.projection
-        if not self.call.values:
-            if name in ("device", "dim", "ndim", "dtype", "shape", "size"):
-                return getattr(hidden if name == "device" else like, name)
-            if callable(getattr(Tensor, name)):
-                return lambda *rest, **named: _method(name)(self, *rest, **named)
-        return getattr(self.tensor(f"the model reads their {name}"), name)
+        if callable(getattr(Tensor, name)):
+            return lambda *rest, **named: _method(name)(self, *rest, **named)
+        return _apply(name, lambda tensor: getattr(tensor, name), (self,), {})
+
+
+class TensorLogits(LazyLogits, Tensor):
+    """For code that may test their type or use an autograd Function: both pass over non-tensors."""
+
+    @classmethod
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:  # it also keeps this out of graphs
+        raise RuntimeError(_UNFOLLOWED)
 
 
 # Python looks operators up on the class, without __getattr__.
@@ -235,37 +252,35 @@ def assign(module: nn.Module, values: dict[str, Any]) -> dict[str, Any]:
 class DeferredHead:
     """Looks like the head, but a call returns a stand-in for the logits if it can."""
 
-    def __init__(self, head: nn.Module, defers: bool, on_use: Any) -> None:
-        self._head, self._defers, self._on_use = head, defers, on_use
+    def __init__(self, head: nn.Module, defers: bool, as_tensor: bool, on_use: Any) -> None:
+        self._head, self._defers, self._as_tensor, self._on_use = head, defers, as_tensor, on_use
         self._with_grad = torch.is_grad_enabled()
         self._calls: list[HeadCall] = []
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # A checkpointed head is called without gradient, and again in backward.
         if self._defers and torch.is_grad_enabled() == self._with_grad and args and not kwargs:
-            self._calls.append(HeadCall(self._head, *args))
+            self._calls.append(HeadCall(self._head, self._as_tensor, *args))
             logits = self._calls[-1].output()
         else:
             logits = self._head(*args, **kwargs)
-        if self._on_use is not None:
-            self._on_use()
+        self._on_use()
         return logits
 
     def __getattr__(self, name: str) -> Any:
-        if self._on_use is not None:
-            self._on_use()
+        self._on_use()
         return getattr(self._head, name)
 
 
 @contextlib.contextmanager
-def deferred_head(model: Any, keep_logits: bool = False, on_use: Any = None) -> Iterator[None]:
+def deferred_head(model: Any, keep_logits: bool, as_tensor: bool, on_use: Any) -> Iterator[None]:
     """Within it, the model's logits are `LazyLogits`. It warns if they get built.
 
     ``on_use()`` is called whenever the model has used its head.
     """
     head = head_of(model)  # at each call: resizing, adapters and FSDP may all come later
     cause = "" if keep_logits else obstacle(head)
-    deferred = DeferredHead(head, not (keep_logits or cause), on_use)
+    deferred = DeferredHead(head, not (keep_logits or cause), as_tensor, on_use)
     is_child = any(child is head for child in model.children())
     # This hides the head from attribute access alone: the module tree stays as it is.
     undo = [
@@ -277,7 +292,7 @@ def deferred_head(model: Any, keep_logits: bool = False, on_use: Any = None) -> 
     try:
         yield
     finally:
-        deferred._defers, deferred._on_use = False, None
+        deferred._defers = False
         for owner, earlier in undo:
             assign(owner, earlier)
     causes = [call.cause for call in deferred._calls]

@@ -29,6 +29,7 @@ DEFAULTS = table.defaults("trainer")
 _OF_LOGITS = frozenset(table.defaults("logits"))
 _PARAMETERS = tuple(inspect.signature(ForCausalLMLoss).parameters)
 _CROSS_ENTROPY = F.cross_entropy  # Liger can put its own under that name
+_UNSEEN = "computed no cross entropy, or torch.compile has hidden its nn.CrossEntropyLoss"
 
 
 def given_options(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -103,8 +104,8 @@ def _multi_label_loss(logits: Tensor, target: Tensor, options: dict[str, Any]) -
 
 def _bypassed(cause: str) -> Exception:
     return RuntimeError(
-        f"{cause}, although it got labels. If a trainer has replaced its forward, as TRL's do, "
-        f"call rjm_fast.hf.patch_trainer(trainer) before training; otherwise {ADVICE}"
+        f"{cause}. If a trainer has replaced its forward, as TRL's do, call "
+        f"rjm_fast.hf.patch_trainer(trainer) before training; otherwise {ADVICE}"
     )
 
 
@@ -140,8 +141,8 @@ class Interceptor:
         self.stats: Any = None
         self.matched: Any = True
 
-    def run(self, model: Any, forward: Callable[[], Any], keep_logits: bool) -> Any:
-        """Return the output of the model's forward."""
+    def run(self, model: Any, forward: Any, keep_logits: bool, /, *args: Any, **named: Any) -> Any:
+        """Return the output of the model's forward for these arguments."""
         function = F.binary_cross_entropy_with_logits if self.multi_label else _CROSS_ENTROPY
         self.mode = _Replaced(function, self._replace)
         # The property loss_function would log a warning for models that never use it.
@@ -150,12 +151,14 @@ class Interceptor:
         earlier = assign(model, {"_loss_function": ours, INTERCEPTED: True})
         # A mode slows every operation down, so it starts at the head where there is one.
         headless = head_of(model) is None
+        foreign = not getattr(forward, "__module__", "").startswith("transformers.")
+        head = deferred_head(model, keep_logits, foreign, self._listen)
         try:
             self._listen(headless)
-            with nullcontext() if headless else deferred_head(model, keep_logits, self._listen):
-                output = forward()
+            with nullcontext() if headless else head:
+                output = forward(*args, **named)
                 if self.loss is None:
-                    raise self.refusal(f"{type(model).__name__} computed no cross entropy")
+                    raise self.refusal(f"{type(model).__name__} {_UNSEEN}")
         finally:
             self._listen(False)
             self.mode = None

@@ -81,6 +81,10 @@ class PatchedForward:
             raise ReferenceError("the model was deleted: a patched forward does not keep it alive")
         return model
 
+    @property
+    def own_forward(self) -> Any:
+        return self.displaced["forward"] or type(self.model).forward.__get__(self.model)
+
     def attach(self) -> None:
         """Add the rest of a patch to the model. An earlier release's pickle lacks some of it."""
         if self.settings is None:
@@ -98,8 +102,7 @@ class PatchedForward:
     @property
     def __signature__(self) -> inspect.Signature:
         # Trainer keeps the columns that it names, and generate chooses the model's inputs by it.
-        model = self.model
-        own = inspect.signature(self.displaced["forward"] or type(model).forward.__get__(model))
+        own = inspect.signature(self.own_forward)
         if self.settings is None:
             return own
         added = inspect.Parameter("sample_weight", inspect.Parameter.KEYWORD_ONLY, default=None)
@@ -115,28 +118,23 @@ class PatchedForward:
         model, settings, position = self.model, self.settings, self.labels_position
         if args and args[0] is model:
             args = args[1:]  # Accelerate may bind it as a method when it removes its wrapper
-
-        def forward() -> Any:
-            if self.displaced["forward"] is not None:
-                return self.displaced["forward"](*args, **kwargs)
-            return type(model).forward(model, *args, **kwargs)
-
+        forward = self.own_forward
         if settings is None or hasattr(model, INTERCEPTED):  # by patch_trainer
-            return forward()
+            return forward(*args, **kwargs)
         count, weights = kwargs.pop("num_items_in_batch", None), kwargs.pop("sample_weight", None)
         positional = position is not None and position < len(args)
         labels = args[position] if position is not None and positional else kwargs.get("labels")
         if labels is None:
             if count is not None:
                 self.watch.proven = None  # a trainer has withheld them
-            return forward()
+            return forward(*args, **kwargs)
 
         options, keep = settings
         batch = {**kwargs, "labels": labels, "sample_weight": weights}
         weighted = None if weights is None else Labels(batch, options)
         call = _loss.CausalLoss(options, self.watch).interceptor(count, labels=weighted)
         evaluating = not (model.training or torch.is_grad_enabled())
-        output = call.run(model, forward, evaluating if keep is None else keep)
+        output = call.run(model, forward, evaluating if keep is None else keep, *args, **kwargs)
         if not call.matched:
             raise RuntimeError(UNMATCHED)
         usual = call.shifted or model.loss_type != "ForCausalLM" or "shift_labels" in kwargs

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import math
 import sys
 from collections.abc import Iterator, Mapping
@@ -105,11 +106,7 @@ class State:
 
 def _call(model: Any, inner: Any, call: Interceptor, inputs: Any, keep_logits: bool) -> Any:
     """Intercept inside DDP's and FSDP's wrappers, which look for gradients from the output."""
-    original = inner.forward
-
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        return call.run(inner, lambda: original(*args, **kwargs), keep_logits)
-
+    forward = functools.partial(call.run, inner, inner.forward, keep_logits)
     earlier = assign(inner, {"forward": forward})
     try:
         outputs = model(**inputs)

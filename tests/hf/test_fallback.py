@@ -67,6 +67,7 @@ FUSED = {
     "uneven softcap": lambda z: (z * 0.7).tanh() * 3 / 2,
     "no change": lambda z: z.contiguous().to(z.dtype).to(dtype=z.dtype),
     "reshapes": lambda z: z[:, :].flatten(end_dim=1).view(-1, 1, 67)[..., :67].reshape(z.shape),
+    "tests the type": lambda z: z / 2 if isinstance(z, torch.Tensor) else z,
     "reads sizes": lambda z: z * (z.shape[1] + z.dim() + z.size(0) + len(z.device.type)) / 20,
 }
 UNFUSED = {
@@ -169,13 +170,27 @@ def test_compiled_with_a_graph_break_and_a_fallback():
         assert_trains_right(torch.compile(patch(model), backend="eager"), stock, fused=False)
 
 
-@pytest.mark.parametrize("already_built", [False, True])
-def test_a_custom_function_on_the_logits_never_loses_their_gradient(already_built):
+@pytest.mark.slow
+def test_compiled_code_that_the_compiler_puts_straight_into_its_graph():
+    class Own(Custom):
+        def take_loss(self, logits, labels):
+            return nn.CrossEntropyLoss()(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
+
+    torch.compiler.reset()
+    model, stock = custom_pair(lambda z: F.tanh(FUSED["tests the type"](z)), kind=Own)
+    for each in (model, stock):
+        del each.model.layers[0]
+    assert_trains_right(torch.compile(patch(model), backend="aot_eager"), stock)
+
+
+@pytest.mark.parametrize("use", ["computes", "already built", "only changes the gradient"])
+def test_a_custom_function_on_the_logits_never_loses_their_gradient(use):
     class Double(torch.autograd.Function):
-        forward = backward = staticmethod(lambda ctx, value: value * 2)
+        forward = staticmethod(lambda ctx, z: z if "only" in use else z * 2)
+        backward = staticmethod(lambda ctx, grad: grad * 2)
 
     model, stock = custom_pair(
-        lambda z: z.sin() + Double.apply(z) if already_built else Double.apply(z)
+        lambda z: z.sin() + Double.apply(z) if "built" in use else Double.apply(z)
     )
     with pytest.raises(RuntimeError, match="keep_logits=True"):
         assert_trains_right(patch(model), stock)
