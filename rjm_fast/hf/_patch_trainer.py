@@ -2,16 +2,13 @@
 
 import inspect
 import sys
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from packaging.version import Version
 from torch import Tensor
 
 from . import _supervised, _trl_heads
-from ._head import head_of
-from ._loss import DEFAULTS, given_options, language_model_defaults
-from ._patch import patch_of
-from ._sample_weight import check_not_packed_away
+from ._loss import given_options
 
 AnyTrainer = TypeVar("AnyTrainer")
 
@@ -38,7 +35,7 @@ def patch_trainer(
 
     A step's gradient is the mean over all of its targets, over accumulated batches and ranks. A
     language model's head is fused with the loss. A ``sample_weight`` column weighs the targets.
-    The model is not changed, and patching again replaces the options.
+    Patching again replaces the options.
 
     The options are those of `linear_rjm_loss`. One that is ``None`` comes from the
     model's own `patch` if it has one, and otherwise has its default. A multi-label
@@ -72,7 +69,7 @@ def patch_trainer(
     Raises:
         TypeError: The trainer has a loss of its own, its library's version is not supported, or
             the model's loss lacks an option.
-        ValueError: An option is out of its range, or packing has removed a ``sample_weight``.
+        ValueError: An option is out of its range, or packing may have removed a ``sample_weight``.
 
     Example:
         >>> import tempfile
@@ -88,18 +85,29 @@ def patch_trainer(
         got = f"the class {trainer.__name__}" if inspect.isclass(trainer) else repr(type(trainer))
         raise TypeError(f"trainer must be a Trainer that has been constructed, got {got}")
     kind = vars(type(trainer)).get("_rjm_fast_unpatched", type(trainer))
-    of_trl = any(base.__module__.startswith("trl.") for base in kind.__mro__)
-    for library in ("transformers", "trl")[: 1 + of_trl]:
+    of_trl = [base for base in kind.__mro__ if base.__module__.startswith("trl.")]
+    for library in ("transformers", "trl") if of_trl else ("transformers",):
         _check_version(library)
-    if stock := _trl_heads.stock_class(trainer):
-        given |= {"keep_logits": True} if keep_logits else {}
-        if bases := _trl_heads.install(trainer, kind, stock, given):
-            change_class(trainer, kind, *bases)
-        return trainer
-    sft = _supervised.sft_class(trainer)
-    if of_trl and not sft:
+    served = [base for base in of_trl if base.__name__ in ("SFTTrainer", *_trl_heads.SERVED)]
+    if of_trl and not served:
         raise _supervised.own_loss(f"{kind.__name__} has a loss of its own")
-    _patch_supervised(trainer, kind, sft or Trainer, given, keep_logits)
+    stock = served[-1] if served else Trainer  # an experimental subclass may have its name
+    if stock.__name__ in _trl_heads.SERVED:
+        given |= {"keep_logits": True} if keep_logits else {}
+        classes = _trl_heads.install(trainer, stock, given)
+    else:
+        classes = _supervised.install(trainer, stock, given, keep_logits)
+    if classes is not None:
+        # One goes in front, so that no subclass can go round its checks, and one behind the
+        # subclasses, so that their super() reaches it. Methods on the instance would make a cycle.
+        front, behind = classes
+        bases = (
+            front,
+            *([] if kind is stock else [kind]),
+            type(stock.__name__, (behind, stock), {}),
+        )
+        members = {"__module__": kind.__module__, "_rjm_fast_unpatched": kind}
+        trainer.__class__ = type(kind.__name__, bases, members)
     return trainer
 
 
@@ -111,31 +119,3 @@ def _check_version(library: str) -> None:
             f"patch_trainer knows {library} from {oldest} to before {oldest.major + 1}.0, but this "
             f"is version {text}"
         )
-
-
-def change_class(trainer: Any, kind: type, *bases: type) -> None:
-    """Give the trainer a subclass of its unpatched class, ``kind``, with these bases.
-
-    Unlike methods that are set on the instance, that makes no reference cycle.
-    """
-    members = {"__module__": kind.__module__, "_rjm_fast_unpatched": kind}
-    trainer.__class__ = type(kind.__name__, bases, members)
-
-
-def _patch_supervised(trainer: Any, kind: type, stock: Any, given: Any, keep_logits: bool) -> None:
-    code = getattr(stock.compute_loss, "__code__", None)
-    if code is None or code.co_filename != inspect.getfile(stock):
-        raise _supervised.own_loss(f"another library has replaced {stock.__name__}.compute_loss")
-    model = _supervised.inner_model(trainer, trainer.model)
-    chooses_q = head_of(model) is not None and patch_of(model) is None
-    defaults = language_model_defaults(given) if chooses_q else DEFAULTS
-    state = _supervised.State(defaults, given, keep_logits)
-    state.options(trainer, model)
-    if _supervised.sft_class(trainer):
-        check_not_packed_away(trainer, kind)
-
-    inner = type(stock.__name__, (_supervised.StockLoss, stock), {})
-    own = () if kind is stock else (kind,)
-    change_class(trainer, kind, _supervised.PatchedTrainer, *own, inner)
-    trainer._rjm_fast, trainer.label_smoother = state, None
-    _supervised.adjust_arguments(trainer)

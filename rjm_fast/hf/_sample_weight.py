@@ -1,6 +1,5 @@
 """Brings a data set's ``sample_weight`` column to the loss, or raises."""
 
-import contextlib
 import gc
 import sys
 from collections.abc import Callable, Mapping
@@ -22,7 +21,7 @@ _KNOWN = {
 _FIRST_MARK = 2**40  # beyond any token
 
 PACKED = (
-    "the data set has a sample_weight column, which TRL removes when it packs. Set packing=False, "
+    "a data set has a sample_weight column, which TRL removes when it packs. Set packing=False, "
     "and padding_free=True to save the padding; or remove the column"
 )
 
@@ -87,33 +86,25 @@ class WeightedCollator:
         return batch
 
 
-def check_not_packed_away(trainer: Any, kind: Any) -> None:
-    """Raise if TRL packed a data set that had weights, before the trainer could be patched.
+def check_unpacked(trainer: Any) -> None:
+    """Raise if TRL may have packed weights away, before the trainer could be patched.
 
-    It keeps no record of that. But a stream still holds its source, and for a table, the source is
-    the one in memory that gives the same fingerprint when it is prepared in the same way.
+    A stream still holds its source. A table keeps no trace of it, so any in memory may be it.
     """
     args, evaluated = trainer.args, trainer.eval_dataset
     packed = [trainer.train_dataset] if args.packing else []
     if args.packing if args.eval_packing is None else args.eval_packing:
         packed += evaluated.values() if isinstance(evaluated, dict) else [evaluated]
-    if not packed or trainer._skip_prepare_dataset:
-        return
-    for dataset in packed:
+    table = sys.modules["datasets"].Dataset
+    for dataset in () if trainer._skip_prepare_dataset else packed:
         stage = getattr(dataset, "_ex_iterable", None)
         while stage is not None and not hasattr(stage, "column_names"):  # TRL's select_columns
             stage = getattr(stage, "ex_iterable", None)
         if stage is not None and COLUMN in next(iter(stage.ex_iterable))[1]:
             raise ValueError(PACKED)
-    gc.collect()
-    table = sys.modules["datasets"].Dataset
-    sources = [x for x in gc.get_objects() if type(x) is table and COLUMN in x.column_names]
-    # Preparing waits for the other ranks, so all must do it equally often.
-    count = trainer.accelerator.gather(torch.tensor([len(sources)], device=args.device)).min()
-    prepared = set()
-    for source in sources[: int(count)]:
-        settings = (trainer.processing_class, args, True, trainer._formatting_func, "weighted")
-        with contextlib.suppress(Exception):  # then it is not what the trainer was given
-            prepared.add(kind._prepare_dataset(trainer, source, *settings)._fingerprint)
-    if any(getattr(dataset, "_fingerprint", None) in prepared for dataset in packed):
-        raise ValueError(PACKED)
+        if isinstance(dataset, table):
+            gc.collect()
+            if any(
+                issubclass(type(x), table) and COLUMN in x.column_names for x in gc.get_objects()
+            ):
+                raise ValueError(f"{PACKED}, and delete every Dataset that still has it")

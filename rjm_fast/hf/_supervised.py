@@ -3,8 +3,8 @@
 import contextlib
 import copy
 import functools
+import inspect
 import math
-import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,13 +13,14 @@ from torch import Tensor, nn
 
 from .._core import compat
 from .._core.options import COUNTED_STATS
+from ._head import head_of
 from ._lazy import assign
-from ._loss import CausalLoss, Interceptor, check_multi_label
+from ._loss import DEFAULTS, CausalLoss, Interceptor, check_multi_label, language_model_defaults
 from ._patch import patch_of
-from ._sample_weight import COLUMN, LENGTHS, PACKED, WeightedCollator, check_kept
+from ._sample_weight import COLUMN, LENGTHS, PACKED, WeightedCollator, check_kept, check_unpacked
 from ._targets import IGNORED, UNMATCHED, Labels, exact_dtype, masked
 
-_Trainer: Any = object  # the real base is chosen for each trainer
+Base: Any = object  # the real base is chosen for each trainer
 _MEANS = ("nll", "mean_token_accuracy", "entropy")
 
 
@@ -31,12 +32,6 @@ def own_loss(cause: str) -> TypeError:
     )
 
 
-def sft_class(trainer: Any) -> type | None:
-    """Return TRL's SFTTrainer if the trainer is one. This imports nothing."""
-    kind = getattr(sys.modules.get("trl.trainer.sft_trainer"), "SFTTrainer", None)
-    return kind if kind is not None and isinstance(trainer, kind) else None
-
-
 def inner_model(trainer: Any, model: nn.Module) -> Any:
     """Return the model without the wrappers of DDP, FSDP, DeepSpeed, torch.compile and PEFT."""
     from transformers.trainer_utils import unwrap_peft_model  # it imports PEFT, which is slow
@@ -44,9 +39,27 @@ def inner_model(trainer: Any, model: nn.Module) -> Any:
     return unwrap_peft_model(trainer.accelerator.unwrap_model(model, keep_torch_compile=False))
 
 
+def install(trainer: Any, stock: Any, given: Any, keep_logits: bool) -> tuple[type, type]:
+    """Put our loss in. Return the classes that must go in front of the trainer's and behind it."""
+    code = getattr(stock.compute_loss, "__code__", None)
+    if code is None or code.co_filename != inspect.getfile(stock):
+        raise own_loss(f"another library has replaced {stock.__name__}.compute_loss")
+    model = inner_model(trainer, trainer.model)
+    chooses_q = head_of(model) is not None and patch_of(model) is None
+    defaults = language_model_defaults(given) if chooses_q else DEFAULTS
+    state = State(defaults, given, keep_logits, of_trl=stock.__name__ == "SFTTrainer")
+    state.options(trainer, model)
+    if state.of_trl:
+        check_unpacked(trainer)
+    trainer._rjm_fast, trainer.label_smoother = state, None
+    _adjust_arguments(trainer)
+    return PatchedTrainer, StockLoss
+
+
 class State:
-    def __init__(self, defaults: dict[str, Any], given: dict[str, Any], keep_logits: bool) -> None:
-        self.defaults, self.given, self.keep_logits = defaults, given, keep_logits
+    def __init__(self, defaults: Any, given: Any, keep_logits: bool, of_trl: bool) -> None:
+        self.defaults, self.given = defaults, given
+        self.keep_logits, self.of_trl = keep_logits, of_trl
         # Sums that stay on the device until they are logged.
         self.training: dict[str, Any] = {}
         self.evaluation: dict[str, Any] = {}
@@ -70,12 +83,12 @@ class State:
 
     def options(self, trainer: Any, model: Any) -> dict[str, Any]:
         """Check what may change between the patch and any step, and return the loss options."""
-        args, config, sft = trainer.args, getattr(model, "config", None), sft_class(trainer)
+        args, config = trainer.args, getattr(model, "config", None)
         if "compute_loss" in vars(trainer) or trainer.compute_loss_func is not None:
             raise own_loss("the trainer has been given a compute_loss or a compute_loss_func")
         if not isinstance(vars(model).get("_loss_function"), (CausalLoss, type(None))):
             raise own_loss("the model has been given a loss_function")
-        if sft and args.loss_type != "nll":
+        if self.of_trl and args.loss_type != "nll":
             dft = "; remove it and pass q=1, which gives half of its gradient"
             raise own_loss(f"it has loss_type={args.loss_type!r}{dft * (args.loss_type == 'dft')}")
         if trainer.label_names and "labels" not in trainer.label_names:
@@ -126,9 +139,7 @@ def _sums(call: Any) -> dict[str, Any]:
     return {name: x.sum(dtype=exact_dtype(x.device)) for name, x in columns.items()}
 
 
-class StockLoss(_Trainer):  # type: ignore[misc]
-    """Goes between a stock trainer and its subclasses, so that their ``super()`` reaches it."""
-
+class StockLoss(Base):  # type: ignore[misc]
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Any:
         self._rjm_fast.divided = _divides(self, num_items_in_batch)
         return super().training_step(model, inputs, num_items_in_batch)
@@ -148,7 +159,7 @@ class StockLoss(_Trainer):  # type: ignore[misc]
         steps = 1 if counts is None else getattr(self, "current_gradient_accumulation_steps", 1)
 
         options = state.options(self, inner) | {"return_stats": COUNTED_STATS}
-        patch, of_trl, labels = patch_of(inner), bool(sft_class(self)), Labels(inputs, options)
+        patch, of_trl, labels = patch_of(inner), state.of_trl, Labels(inputs, options)
         watch = patch and patch.watch
         call = Interceptor(options, watch, counts, labels, 1 / steps, of_trl, own_loss)
         arguments, routes = _for_model(inputs), of_trl and self.aux_loss_enabled
@@ -182,9 +193,7 @@ class StockLoss(_Trainer):  # type: ignore[misc]
         return (loss, outputs) if return_outputs else loss
 
 
-class PatchedTrainer(_Trainer):  # type: ignore[misc]
-    """Goes in front of the trainer's class, so that no subclass can go round its checks."""
-
+class PatchedTrainer(Base):  # type: ignore[misc]
     def _set_signature_columns_if_needed(self) -> None:
         super()._set_signature_columns_if_needed()
         if COLUMN not in self._signature_columns:
@@ -294,7 +303,7 @@ class PatchedTrainer(_Trainer):  # type: ignore[misc]
         super().log(logs, *args, **kwargs)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        adjust_arguments(self)
+        _adjust_arguments(self)
         return super().train(*args, **kwargs)
 
     def hyperparameter_search(
@@ -311,7 +320,7 @@ class PatchedTrainer(_Trainer):  # type: ignore[misc]
         return search(hp_space, compute_objective or objective, *args, **kwargs)
 
 
-def adjust_arguments(trainer: Any) -> None:
+def _adjust_arguments(trainer: Any) -> None:
     """Change the arguments that would act against our loss. Other trainers may share them."""
     args, changes = trainer.args, dict[str, Any]()
     sets = trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else ()
@@ -385,7 +394,7 @@ def _take_means(trainer: Any, totals: dict[str, Any]) -> dict[str, float]:
     totals.clear()
     over = dict.fromkeys(_MEANS, "targets") | {"loss": "denominator", "aux_loss": "batches"}
     means = {name: sums[name] / (sums[by] or math.nan) for name, by in over.items() if name in sums}
-    if sft_class(trainer):
+    if trainer._rjm_fast.of_trl:
         trainer._total_train_tokens += int(sums.get("tokens", 0)) // trainer._tp_size
         means["num_tokens"] = float(trainer._total_train_tokens)
     return means

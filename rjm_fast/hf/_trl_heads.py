@@ -18,27 +18,18 @@ from .._core import compat
 from .._linear.distillation import distill
 from .._linear.log_prob import score_targets
 from ._patch import patch_of
-from ._supervised import inner_model
+from ._supervised import Base, inner_model
 
-_SCORERS = ("DPOTrainer", "KTOTrainer", "GRPOTrainer", "RLOOTrainer")
+SERVED = ("DPOTrainer", "KTOTrainer", "GRPOTrainer", "RLOOTrainer", "DistillationTrainer")
 _LOG_PROBS, _DIVERGENCE = "_ChunkedLogProbFunction", "_chunked_divergence_loss"
-_HEAD_OPTIONS = ("backend", "max_scratch_bytes", "skip_ignored")
 _FUSED_OUTPUTS = {"log_probs", "entropy", "mean_logits", "is_top1"}
 _MEAN_LOGITS_CHUNK = 1 << 23  # logits
 
 
-def stock_class(trainer: Any) -> Any:
-    """Return the class of TRL's that the trainer is one of, if it is served here, or None."""
-    served = (*_SCORERS, "DistillationTrainer")
-    bases = (base for base in type(trainer).__mro__ if base.__module__.startswith("trl.trainer."))
-    return next(
-        (x for x in bases if x.__name__ in served and "_rjm_fast_unpatched" not in vars(x)), None
-    )
-
-
-def install(trainer: Any, kind: type, stock: Any, given: dict[str, Any]) -> tuple[type, ...]:
-    """Put our head in. Return the bases that the trainer's class then needs, if any."""
-    accepted = _HEAD_OPTIONS if stock.__name__ in _SCORERS else ("q", *_HEAD_OPTIONS)
+def install(trainer: Any, stock: Any, given: dict[str, Any]) -> tuple[type, type] | None:
+    """Put our head in. Return the classes that must go in front of the trainer's and behind it."""
+    distils = stock.__name__ == "DistillationTrainer"
+    accepted = ["q"] * distils + ["backend", "max_scratch_bytes", "skip_ignored"]
     if refused := [name for name in given if name not in accepted]:
         raise TypeError(
             f"{stock.__name__} keeps its own loss, so patch_trainer takes only "
@@ -53,43 +44,48 @@ def install(trainer: Any, kind: type, stock: Any, given: dict[str, Any]) -> tupl
             f"{stock.__name__} keeps its own loss, and would go round the model's patch; call "
             "rjm_fast.hf.unpatch(model) first"
         )
-    if stock.__name__ in _SCORERS:
-        forwards = [_forward_of(model, trainer.accelerator, given) for model in models]
-        for model, attributes in zip(models, forwards, strict=True):
-            vars(model).update(attributes)
-        return ()
+    if distils:
+        _seam(stock._compute_loss, _DIVERGENCE, _divergence)
+        ours = {_DIVERGENCE: functools.partial(_divergence, options=given)}
+        trainer._rjm_fast_loss = _with_globals(stock._compute_loss, **ours)
+        return CheckedDistillation, StockDistillation
+    forwards = [_forward_of(model, trainer.accelerator, given) for model in models]
+    for model, attributes in zip(models, forwards, strict=True):
+        vars(model).update(attributes)
+    return None
 
-    def divergence(*arguments: Any, **named: Any) -> tuple[Tensor, Tensor, Tensor]:
-        calls.append(None)
-        return _divergence(given, *arguments, **named)
 
-    def training_step(self: Any, *arguments: Any, **named: Any) -> Any:
-        calls.clear()
-        loss = super(guard, self).training_step(*arguments, **named)  # type: ignore[arg-type]
-        if not calls:
-            raise TypeError(
-                f"{kind.__name__} has a loss of its own, and never takes {stock.__name__}'s"
-            )
+class StockDistillation(Base):  # type: ignore[misc]
+    def _compute_loss(self, *args: Any, **kwargs: Any) -> Any:
+        loss, *rest = self._rjm_fast_loss(self, *args, **kwargs)
+        if loss.requires_grad:
+            loss.register_hook(lambda _: setattr(self, "_rjm_fast_trained", True))
+        return loss, *rest
+
+
+class CheckedDistillation(Base):  # type: ignore[misc]
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        self._rjm_fast_trained = False
+        loss = super().training_step(*args, **kwargs)
+        if not self._rjm_fast_trained:
+            raise TypeError(f"{type(self).__name__} has a loss of its own, in place of TRL's")
         return loss
 
-    calls: list[None] = []
-    _check_seam(stock._compute_loss, _DIVERGENCE, _divergence, lambda theirs: theirs)
-    fused = {"_compute_loss": _with_globals(stock._compute_loss, **{_DIVERGENCE: divergence})}
-    guard = type(stock.__name__, (), {"training_step": training_step})
-    return guard, *([kind] if kind is not stock else []), type(stock.__name__, (stock,), fused)
 
-
-def _check_seam(function: Any, name: str, ours: Any, callee: Any) -> Any:
-    """Return what the function calls by this name, once ours is known to take its arguments."""
+def _seam(function: Any, name: str, ours: Any) -> Any:
+    """Return what the function calls by this name, if it is TRL's and ours takes its arguments."""
     if name in getattr(getattr(function, "__code__", None), "co_names", ()):
         theirs = function.__globals__.get("_rjm_fast_stock", function.__globals__)[name]
-        wanted, taken = (list(inspect.signature(x).parameters) for x in (callee(theirs), ours))
-        if wanted == taken[1 : len(wanted) + 1]:
+        callees = (getattr(theirs, "forward", theirs), ours)
+        wanted, taken = (
+            list(inspect.signature(x, follow_wrapped=False).parameters) for x in callees
+        )
+        if theirs.__module__.startswith("trl.") and wanted == taken[: len(wanted)]:
             return theirs
     raise TypeError(
         f"patch_trainer cannot reach the head of TRL {sys.modules['trl'].__version__}: it expects "
         f"{getattr(function, '__qualname__', function)} to call {name} as in TRL 1.20 and 1.21. "
-        "Use one of those, and let nothing else replace the model's forward"
+        "Use one of those, and let nothing replace or wrap either before patch_trainer"
     )
 
 
@@ -103,26 +99,23 @@ def _with_globals(function: Any, **names: Any) -> Any:
 
 def _forward_of(model: Any, accelerator: Any, options: dict[str, Any]) -> dict[str, Any]:
     """Return the model's attributes that make ``fused_lm_head=True`` take our head."""
-    from accelerate.utils import convert_outputs_to_fp32, get_mixed_precision_context_manager
+    from accelerate.utils import get_mixed_precision_context_manager, operations
 
-    def calls_head(method: Any) -> bool:
-        return _LOG_PROBS in getattr(getattr(method, "__code__", None), "co_names", ())
-
-    # Accelerate may have wrapped TRL's forward for mixed precision.
-    is_wrapped = not calls_head(model.forward) and "_original_forward" in vars(model)
-    method = model._original_forward if is_wrapped else model.forward
+    # Accelerate's wrapper for mixed precision is the only one that can be made again.
+    mixed = isinstance(getattr(model.forward, "__wrapped__", None), operations.ConvertOutputsToFp32)
+    method = model._original_forward if mixed else model.forward
     function = getattr(method, "__func__", method)
-    theirs = _check_seam(function, _LOG_PROBS, _log_probs, lambda x: MethodType(x.forward, x))
+    ours = functools.partial(_log_probs, (_seam(function, _LOG_PROBS, _log_probs), options))
     drops_masked = options.get("skip_ignored") is not False
     forward = _with_globals(
         function,
-        **{_LOG_PROBS: SimpleNamespace(apply=functools.partial(_log_probs, (theirs, options)))},
+        **{_LOG_PROBS: SimpleNamespace(apply=ours)},
         _use_triton=lambda device: drops_masked or device.type == "cpu",  # it then drops them
     )
-    if not is_wrapped:
+    if not mixed:
         return {"forward": MethodType(forward, model)}
     autocast = get_mixed_precision_context_manager(True, accelerator.autocast_handler)
-    wrapped = convert_outputs_to_fp32(autocast(forward))
+    wrapped = operations.convert_outputs_to_fp32(autocast(forward))
     return {"forward": MethodType(wrapped, model), "_original_forward": MethodType(forward, model)}
 
 
@@ -138,7 +131,7 @@ def _operands(hidden: Tensor, weight: Any, bias: Any, classes: int | None) -> tu
 
 
 def _log_probs(
-    context: tuple[Any, dict[str, Any]],
+    ctx: tuple[Any, dict[str, Any]],
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -152,7 +145,7 @@ def _log_probs(
     score_ids: Tensor | None,
     vocab_size: int | None = None,
 ) -> tuple[Tensor | None, ...]:
-    (theirs, options), cap = context, final_logit_softcapping
+    (theirs, options), cap = ctx, final_logit_softcapping
     if support_ids is not None or score_ids is not None or not _FUSED_OUTPUTS.issuperset(outputs):
         head = hidden, weight, bias, targets, temperature, chunk_size, cap, logit_scale
         padding = () if vocab_size is None else (vocab_size,)
@@ -160,22 +153,15 @@ def _log_probs(
     weight, bias = _operands(hidden, weight, bias, vocab_size)
     # TRL's temperature comes after the softcap, which is the same as dividing both by it.
     scale, cap = logit_scale / temperature, None if cap is None else cap / temperature
-    log_probs, entropy, prediction = score_targets(
-        hidden,
-        weight,
-        targets,
-        "is_top1" in outputs,
-        linear_bias=bias,
-        logit_scale=scale,
-        softcap=cap,
-        **options | {"skip_ignored": False},  # no target that comes here is ignored
-    )
+    given: dict[str, Any] = {"linear_bias": bias, "logit_scale": scale, "softcap": cap}
+    given |= options | {"skip_ignored": False}  # no target that comes here is ignored
+    log_probs, entropy, best = score_targets(hidden, weight, targets, "is_top1" in outputs, **given)
     return (
         log_probs,
         entropy if "entropy" in outputs else None,
         None,
         _mean_logits(hidden, weight, bias, scale, cap) if "mean_logits" in outputs else None,
-        prediction == targets if "is_top1" in outputs else None,
+        best == targets if "is_top1" in outputs else None,
         None,
     )
 
@@ -195,7 +181,6 @@ def _mean_logits(hidden: Tensor, weight: Tensor, bias: Any, scale: float, cap: A
 
 
 def _divergence(
-    options: dict[str, Any],
     student_hidden_states: Tensor,
     teacher_hidden_states: Tensor,
     student_lm_head_weight: Tensor,
@@ -211,6 +196,8 @@ def _divergence(
     teacher_final_logit_softcapping: float | None = None,
     temperature: float = 1.0,
     vocab_size: int | None = None,
+    *,
+    options: dict[str, Any],
 ) -> tuple[Tensor, Tensor, Tensor]:
     student, teacher, mask = student_hidden_states, teacher_hidden_states, completion_mask != 0
     weight, bias = _operands(student, student_lm_head_weight, student_lm_head_bias, vocab_size)

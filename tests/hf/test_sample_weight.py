@@ -84,11 +84,12 @@ def test_a_collator_that_drops_them_is_refused(tmp_path):
         patch_trainer(make_trainer(model, batch, tmp_path, data_collator=collate), q=0.1).train()
 
 
-@pytest.mark.parametrize("kind", ["tokens", "texts", "stream"])
-def test_packing_is_refused_with_weights_and_not_without(kind, tmp_path):
+@pytest.mark.parametrize("kind", ["tokens", "texts", "stream", "a temporary part", "no cache"])
+def test_packing_is_refused_with_weights_and_not_without(kind, tmp_path, monkeypatch):
     model, _, batch = ragged_case()
     if kind == "texts":
         batch = {"text": ["3 4 5 ", "6 7 "], "sample_weight": [0.0, 0.0]}
+    monkeypatch.setattr(datasets.fingerprint, "_CACHING_ENABLED", kind != "no cache")
     weighted = datasets.Dataset.from_dict(batch)
     weighted = weighted.to_iterable_dataset() if kind == "stream" else weighted
 
@@ -97,7 +98,8 @@ def test_packing_is_refused_with_weights_and_not_without(kind, tmp_path):
         return trl.SFTTrainer(model, settings, train_dataset=data, processing_class=tokenizer())
 
     with pytest.raises(ValueError, match=r"TRL removes when it packs.*packing=False"):
-        patch_trainer(packing(weighted), q=0.3)
-    trainer = patch_trainer(packing(weighted.remove_columns("sample_weight")), q=0.3)
+        patch_trainer(packing(weighted.take(3) if "part" in kind else weighted), q=0.3)
+    weighted = weighted.remove_columns("sample_weight")
+    trainer = patch_trainer(packing(weighted), q=0.3)
     with pytest.raises(ValueError, match="TRL removes when it packs"):
-        trainer.evaluate(weighted)
+        trainer.evaluate(datasets.Dataset.from_dict(batch))

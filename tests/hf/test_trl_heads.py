@@ -1,6 +1,8 @@
 """TRL's trainers with a loss of their own take the stock step and log the same, on our head."""
 
 import copy
+import functools
+import pickle
 from unittest import mock
 
 import datasets
@@ -16,7 +18,8 @@ from trl.trainer import distillation_trainer, utils
 from rjm_fast import _backends
 from rjm_fast.hf import _trl_heads, patch, patch_trainer
 
-from .models import make_model
+from ..reference import assert_close
+from .models import CLASSES, make_model
 from .test_patch_trainer import _join
 from .trainers import RATE, SETTINGS, tokenizer, weights
 
@@ -39,10 +42,14 @@ def reward(completion_ids, **_):
     return [sum(ids) % 7 + 0.5 * n for n, ids in enumerate(completion_ids)]
 
 
-def make(name, folder, family="llama", lora=False, kind=None, **changes):
+def make(name, folder, family="llama", lora=False, kind=None, config=(), teachers=1, **changes):
     """The same arguments give the same trainer, which then draws the same samples."""
     transformers.set_seed(0)
     model, other = make_model(family, torch.float32), make_model(family, torch.float32)
+    for each in (model, other):
+        each.config.update(dict(config))
+    # So that every target is within an unpadded vocabulary.
+    model.generation_config.suppress_tokens = list(range(60, CLASSES)) if config else None
     # Some trainers load their reference from it.
     with mock.patch.object(torch.distributed, "is_initialized", return_value=False):
         model.save_pretrained(folder / "model")  # on every rank
@@ -52,14 +59,24 @@ def make(name, folder, family="llama", lora=False, kind=None, **changes):
     given = {"ref_model": None if lora else other} if name in COLUMNS else {"reward_funcs": reward}
     if lora:
         given["peft_config"] = peft.LoraConfig(
-            target_modules=["q_proj", "v_proj"], init_lora_weights=False, task_type="CAUSAL_LM"
+            target_modules=["q_proj", "v_proj"],
+            init_lora_weights=False,
+            task_type="CAUSAL_LM",
+            modules_to_save=["lm_head"] if lora == "and head" else None,
         )
     if name == "Distillation":
         given = {"teacher_model": other, "peft_config": given.get("peft_config")}
+    columns = COLUMNS.get(name, {"prompt": PROMPTS * 2})
+    if teachers == 2:
+        given["teacher_model"] = {
+            "a": other,
+            "b": make_model("gemma2", torch.float32, hidden_size=8),
+        }
+        columns |= {"teacher_id": list("abbaabab")}
     return (kind or getattr(trl, f"{name}Trainer"))(
         model=model,
         args=getattr(trl, f"{name}Config")(folder, **settings),
-        train_dataset=datasets.Dataset.from_dict(COLUMNS.get(name, {"prompt": PROMPTS * 2})),
+        train_dataset=datasets.Dataset.from_dict(columns),
         processing_class=tokenizer(),
         **given,
     )
@@ -99,15 +116,140 @@ def assert_same_training(actual, expected, tolerance=1e-4):
     [
         {},
         {"family": "gemma2", "lora": True, "gradient_checkpointing": True},
-        pytest.param({"family": "phi"}, marks=pytest.mark.slow),
+        {"family": "phi", "config": {"unpadded_vocab_size": 60, "final_logit_softcapping": 2.0}},
+        pytest.param({"family": "phi", "lora": "and head"}, marks=pytest.mark.slow),
         pytest.param({"family": "cohere", "bf16": True}, marks=pytest.mark.slow),
     ],
-    ids=["plain", "softcap, LoRA and checkpointing", "bias", "scale and bfloat16"],
+    ids=[
+        "plain",
+        "softcap, LoRA and checkpointing",
+        "padded head",
+        "bias and a copied head",
+        "scale and bfloat16",
+    ],
 )
 def test_the_step_and_the_logs_are_the_stock_trainers(name, case, tmp_path):
     expected = train(make(name, tmp_path, **case))
     actual = train_on_our_head(make(name, tmp_path, **case))
     assert_same_training(actual, expected, 3e-2 if "bf16" in case else 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "case"),
+    [
+        ("DPO", {"precompute_ref_log_probs": True}),
+        ("KTO", {"sync_ref_model": True, "ref_model_sync_steps": 1, "max_steps": 2}),
+        ("GRPO", {"top_entropy_quantile": 0.4}),
+        ("GRPO", {"cast_lm_head_to_fp32": True, "bf16": True}),
+        ("Distillation", {"teachers": 2}),
+        pytest.param("DPO", {"torch_compile_backend": "aot_eager"}, marks=pytest.mark.slow),
+        pytest.param(
+            "Distillation", {"torch_compile_backend": "aot_eager"}, marks=pytest.mark.slow
+        ),
+    ],
+    ids=str,
+)
+def test_the_trainers_own_options(name, case, tmp_path):
+    torch.compiler.reset()
+    expected = train(make(name, tmp_path, **{**case, "torch_compile_backend": None}))
+    trainer = make(name, tmp_path, **case)
+    compiled = "torch_compile_backend" in case  # the compiler would trace the mocks
+    actual = train(patch_trainer(trainer)) if compiled else train_on_our_head(trainer)
+    assert_same_training(actual, expected, 3e-2 if "bf16" in case else 1e-4)
+
+
+def spy_on_backbone(trainer):
+    """Return a list of the attention masks of the passes that have a gradient."""
+    masks = []
+
+    def spy(module, args, named):
+        masks.extend([named["attention_mask"]] if torch.is_grad_enabled() else [])
+
+    trainer.model.model.register_forward_pre_hook(spy, with_kwargs=True)
+    return masks
+
+
+@pytest.mark.parametrize("name", TRAINERS)
+def test_left_padding(name, tmp_path):
+    def padded_on_the_left():
+        trainer = make(name, tmp_path, per_device_train_batch_size=4)
+        collate = trainer.data_collator
+
+        def shifted(examples):  # these two trainers' own collators pad on the right
+            batch = collate(examples)
+            for key in [key for key in batch if key.endswith("attention_mask")]:
+                order = batch[key].argsort(dim=1, stable=True)
+                prefix = key.removesuffix("attention_mask")
+                for column in ("input_ids", "attention_mask", "completion_mask", "labels"):
+                    if prefix + column in batch:
+                        batch[prefix + column] = batch[prefix + column].gather(1, order)
+            return batch
+
+        trainer.data_collator = shifted if name in COLUMNS else collate
+        return trainer
+
+    trainer = padded_on_the_left()
+    masks = spy_on_backbone(trainer)
+    assert_same_training(train_on_our_head(trainer), train(padded_on_the_left()))
+    assert any(not mask[:, 0].all() for mask in masks)
+
+
+@pytest.mark.parametrize("name", ["DPO", "Distillation"])
+def test_a_batch_without_targets_adds_nothing(name, tmp_path):
+    def masking_one():
+        trainer, factors = make(name, tmp_path), iter([0, 1])
+        prepare = trainer._prepare_inputs
+
+        def masked(batch):
+            batch = prepare(batch)
+            return {**batch, "completion_mask": batch["completion_mask"] * next(factors)}
+
+        trainer._prepare_inputs = masked
+        return trainer
+
+    assert_same_training(train_on_our_head(masking_one()), train(masking_one()))
+
+
+@pytest.mark.parametrize("name", ["DPO", "Distillation"])
+def test_resuming_and_evaluating(name, tmp_path):
+    results = []
+    for index, change in enumerate([lambda trainer: trainer, patch_trainer]):
+        folder, saving = tmp_path / str(index), {"save_strategy": "steps", "save_steps": 1}
+        train(change(make(name, folder, **saving)))
+        trainer = change(make(name, folder, max_steps=2, **saving))
+        start = weights(trainer.model)
+        trainer.train(resume_from_checkpoint=True)
+        logs = trainer.evaluate(datasets.Dataset.from_dict(COLUMNS.get(name, {"prompt": PROMPTS})))
+        logs = {k: v for k, v in logs.items() if "time" not in k and "second" not in k}
+        results.append((weights(trainer.model) - start, logs))
+    assert_same_training(*reversed(results))
+
+
+def test_a_copy_scores_with_its_own_weights_and_a_pickle_is_the_plain_model(tmp_path):
+    model, tokens = patch_trainer(make("DPO", tmp_path)).model, torch.tensor([[3, 4, 5]])
+    expected = copy.deepcopy(model)(tokens, labels=tokens, fused_lm_head=True).loss
+    twin, loaded = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
+    torch.nn.init.zeros_(model.lm_head.weight)
+    assert_close(loaded(tokens, labels=tokens).loss, expected)
+    assert torch.equal(twin(tokens, labels=tokens, fused_lm_head=True).loss, expected)
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_a_wrapper_of_the_forward_is_never_dropped(bf16, tmp_path):
+    trainer = make("DPO", tmp_path, bf16=bf16)
+    stock, policy = trainer.ref_model.forward, trainer.model.forward
+    trainer.ref_model.forward = functools.wraps(stock)(lambda **named: stock(**named))
+    with pytest.raises(TypeError, match="replace or wrap"):
+        patch_trainer(trainer)
+    assert trainer.model.forward is policy
+
+
+def test_a_divergence_that_the_user_has_replaced_is_never_dropped(tmp_path, monkeypatch):
+    stock = distillation_trainer._chunked_divergence_loss
+    own = functools.wraps(stock)(lambda *args, **named: stock(*args, **named))
+    monkeypatch.setattr(distillation_trainer, "_chunked_divergence_loss", own)
+    with pytest.raises(TypeError, match="replace or wrap"):
+        patch_trainer(make("Distillation", tmp_path))
 
 
 def test_the_entropy_bonus_is_large_enough_to_be_tested(tmp_path):
@@ -173,6 +315,9 @@ def test_refusals(tmp_path):
         patch_trainer(trainer, q=0.1)
     with pytest.raises(TypeError, match="got z_loss, keep_logits"):
         patch_trainer(make("Distillation", tmp_path), q=0.1, z_loss=0.1, keep_logits=True)
+    for option in ({"backend": "fast"}, {"max_scratch_bytes": 0}, {"skip_ignored": "no"}):
+        with pytest.raises((TypeError, ValueError), match=next(iter(option))):
+            patch_trainer(trainer, **option)
     renamed = mock.patch.object(_trl_heads, "_LOG_PROBS", "renamed")
     other_arguments = mock.patch.object(ChunkedLogProbFunction, "forward", torch.nn.Linear.forward)
     for change in (renamed, other_arguments):
@@ -183,16 +328,18 @@ def test_refusals(tmp_path):
         patch_trainer(trainer)
 
 
-@pytest.mark.parametrize("calls_stock", [True, False])
-def test_a_subclass_distils_with_this_loss_or_raises(calls_stock, tmp_path):
+@pytest.mark.parametrize("stock_loss", ["kept", "dropped", "never taken"])
+def test_a_subclass_distils_with_this_loss_or_raises(stock_loss, tmp_path):
     class Own(trl.DistillationTrainer):
         def _compute_loss(self, student, *arguments):
-            if calls_stock:
-                return super()._compute_loss(student, *arguments)
-            return student.lm_head.weight.sum(), torch.ones(()), torch.ones(()), None
+            own = student.lm_head.weight.sum(), torch.ones(()), torch.ones(()), None
+            stock = (
+                None if stock_loss == "never taken" else super()._compute_loss(student, *arguments)
+            )
+            return stock if stock_loss == "kept" else own
 
     trainer = make("Distillation", tmp_path, kind=Own)
-    if calls_stock:
+    if stock_loss == "kept":
         actual = train_on_our_head(trainer, q=0.0)
         assert_same_training(actual, train(make("Distillation", tmp_path, beta=0.0)))
         return
