@@ -249,11 +249,22 @@ def assign(module: nn.Module, values: dict[str, Any]) -> dict[str, Any]:
     return earlier
 
 
+@contextlib.contextmanager
+def assigned(*changes: tuple[Any, dict[str, Any]]) -> Iterator[None]:
+    """Within it, each owner has been given its values by `assign`."""
+    undo = [(owner, assign(owner, values)) for owner, values in changes]
+    try:
+        yield
+    finally:
+        for owner, earlier in undo:
+            assign(owner, earlier)
+
+
 class DeferredHead:
     """Looks like the head, but a call returns a stand-in for the logits if it can."""
 
-    def __init__(self, head: nn.Module, defers: bool, as_tensor: bool, on_use: Any) -> None:
-        self._head, self._defers, self._as_tensor, self._on_use = head, defers, as_tensor, on_use
+    def __init__(self, head: nn.Module, as_tensor: bool, on_use: Any) -> None:
+        self._head, self._defers, self._as_tensor, self._on_use = head, False, as_tensor, on_use
         self._with_grad = torch.is_grad_enabled()
         self._calls: list[HeadCall] = []
 
@@ -280,21 +291,12 @@ def deferred_head(model: Any, keep_logits: bool, as_tensor: bool, on_use: Any) -
     """
     head = head_of(model)  # at each call: resizing, adapters and FSDP may all come later
     cause = "" if keep_logits else obstacle(head)
-    deferred = DeferredHead(head, not (keep_logits or cause), as_tensor, on_use)
-    is_child = any(child is head for child in model.children())
+    deferred = DeferredHead(head, as_tensor, on_use)
+    owners = [model] if any(child is head for child in model.children()) else model.modules()
     # This hides the head from attribute access alone: the module tree stays as it is.
-    undo = [
-        (owner, assign(owner, {name: deferred}))
-        for owner in ([model] if is_child else model.modules())
-        for name, child in owner.named_children()
-        if child is head
-    ]
-    try:
+    hidden = [(x, {name: deferred}) for x in owners for name, y in x.named_children() if y is head]
+    with assigned(*hidden, (deferred, {"_defers": not (keep_logits or cause)})):
         yield
-    finally:
-        deferred._defers = False
-        for owner, earlier in undo:
-            assign(owner, earlier)
     causes = [call.cause for call in deferred._calls]
     cause = cause or (max(causes) if causes else "the model does not call its head as usual")
     if cause and not keep_logits:

@@ -21,7 +21,7 @@ from .._core import options as table
 from .._functional import rjm_loss
 from .._linear.functional import linear_rjm_loss
 from ._head import head_of
-from ._lazy import LazyLogits, assign, deferred_head, replace_lazy
+from ._lazy import LazyLogits, assigned, deferred_head, replace_lazy
 from ._targets import ADVICE, IGNORED, Labels, Targets, exact_dtype, masked, next_tokens
 from ._watch import INTERCEPTED, Watch
 
@@ -109,17 +109,17 @@ def _bypassed(cause: str) -> Exception:
     )
 
 
-class _Replaced(TorchFunctionMode):
-    def __init__(self, function: Callable[..., Any], replacement: Callable[..., Any]) -> None:
-        super().__init__()
-        self.function, self.replacement = function, replacement
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (self.replacement if func is self.function else func)(*args, **(kwargs or {}))
+def _is_foreign(model: Any, forward: Any) -> bool:
+    """Whether other code than that of Transformers gets the logits. A wrapper does not."""
+    innermost = getattr(forward, "__wrapped__", getattr(forward, "func", forward))
+    while hasattr(innermost, "__wrapped__"):
+        innermost = innermost.__wrapped__
+    homes = (type(model).forward.__module__, innermost.__module__)
+    return not all(home.startswith(("transformers.", "rjm_fast.")) for home in homes)
 
 
 @dataclasses.dataclass(eq=False)
-class Interceptor:
+class Interceptor(TorchFunctionMode):
     """Serves one call of a model. The targets are whatever the model gives its cross entropy."""
 
     options: dict[str, Any]
@@ -135,7 +135,7 @@ class Interceptor:
 
     def __post_init__(self) -> None:
         self.multi_label = self.labels is not None and self.labels.labels.is_floating_point()
-        self.mode: Any = None
+        self.replaced: Any = None  # torch's function, during the call
         self.listening = self.shifted = False
         self.loss: Any = None  # without what the model adds
         self.stats: Any = None
@@ -143,32 +143,32 @@ class Interceptor:
 
     def run(self, model: Any, forward: Any, keep_logits: bool, /, *args: Any, **named: Any) -> Any:
         """Return the output of the model's forward for these arguments."""
-        function = F.binary_cross_entropy_with_logits if self.multi_label else _CROSS_ENTROPY
-        self.mode = _Replaced(function, self._replace)
+        self.replaced = F.binary_cross_entropy_with_logits if self.multi_label else _CROSS_ENTROPY
         # The property loss_function would log a warning for models that never use it.
         causal = LOSS_MAPPING.get(getattr(model, "loss_type", ""), ForCausalLMLoss)
         ours = self.causal_loss if causal is ForCausalLMLoss else None
-        earlier = assign(model, {"_loss_function": ours, INTERCEPTED: True})
+        intercepted = assigned((model, {"_loss_function": ours, INTERCEPTED: True}))
         # A mode slows every operation down, so it starts at the head where there is one.
         headless = head_of(model) is None
-        foreign = not getattr(forward, "__module__", "").startswith("transformers.")
-        head = deferred_head(model, keep_logits, foreign, self._listen)
+        head = deferred_head(model, keep_logits, _is_foreign(model, forward), self._listen)
         try:
             self._listen(headless)
-            with nullcontext() if headless else head:
+            with intercepted, nullcontext() if headless else head:
                 output = forward(*args, **named)
                 if self.loss is None:
                     raise self.refusal(f"{type(model).__name__} {_UNSEEN}")
         finally:
             self._listen(False)
-            self.mode = None
-            assign(model, earlier)
+            self.replaced = None
         return self._finished(output)
 
     def _listen(self, wanted: bool = True) -> None:
-        if self.mode is not None and wanted != self.listening:
-            self.mode.__enter__() if wanted else self.mode.__exit__(None, None, None)
+        if self.replaced is not None and wanted != self.listening:
+            self.__enter__() if wanted else self.__exit__(None, None, None)
             self.listening = wanted
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (self._replace if func is self.replaced else func)(*args, **(kwargs or {}))
 
     def _finished(self, output: Any) -> Any:
         def finish(value: Any, is_loss: bool) -> Any:

@@ -83,7 +83,8 @@ class PatchedForward:
 
     @property
     def own_forward(self) -> Any:
-        return self.displaced["forward"] or type(self.model).forward.__get__(self.model)
+        # No bound method: torch.compile would look it up again by its name, and find the patch.
+        return self.displaced["forward"] or functools.partial(type(self.model).forward, self.model)
 
     def attach(self) -> None:
         """Add the rest of a patch to the model. An earlier release's pickle lacks some of it."""

@@ -2,10 +2,11 @@
 
 import contextlib
 import copy
-import functools
 import inspect
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from .._core import compat
 from .._core.options import COUNTED_STATS
 from ._head import head_of
-from ._lazy import assign
+from ._lazy import assigned
 from ._loss import DEFAULTS, CausalLoss, Interceptor, check_multi_label, language_model_defaults
 from ._patch import patch_of
 from ._sample_weight import COLUMN, LENGTHS, PACKED, WeightedCollator, check_kept, check_unpacked
@@ -61,8 +62,8 @@ class State:
         self.defaults, self.given = defaults, given
         self.keep_logits, self.of_trl = keep_logits, of_trl
         # Sums that stay on the device until they are logged.
-        self.training: dict[str, Any] = {}
-        self.evaluation: dict[str, Any] = {}
+        self.training: Counter[str] = Counter()
+        self.evaluation: Counter[str] = Counter()
         self.added_metrics: set[str] = set()
         # Of this optimiser step: its labels, the trainer's count of them, and ours.
         self.labels: list[Any] = []
@@ -117,26 +118,13 @@ class State:
         return options
 
 
-def _call(model: Any, inner: Any, call: Interceptor, inputs: Any, keep_logits: bool) -> Any:
-    """Intercept inside DDP's and FSDP's wrappers, which look for gradients from the output."""
-    forward = functools.partial(call.run, inner, inner.forward, keep_logits)
-    earlier = assign(inner, {"forward": forward})
-    try:
-        outputs = model(**inputs)
-    finally:
-        assign(inner, earlier)
-    if call.loss is None:
-        raise own_loss(f"{type(model).__name__} did not call its model")
-    return outputs
-
-
 def _sums(call: Any) -> dict[str, Any]:
     if (stats := call.stats) is None:
         return {}
     correct = stats.counted & (stats.prediction == call.targets.target.to(call.loss.device))
     columns = dict(zip(_MEANS, (stats.nll, correct, stats.entropy), strict=True))
     columns["targets"] = stats.counted
-    return {name: x.sum(dtype=exact_dtype(x.device)) for name, x in columns.items()}
+    return {name: x.detach().sum(dtype=exact_dtype(x.device)) for name, x in columns.items()}
 
 
 class StockLoss(Base):  # type: ignore[misc]
@@ -168,7 +156,12 @@ class StockLoss(Base):  # type: ignore[misc]
         # The stock prediction_step always asks for the outputs, but a subclass may read them.
         unread = state.wants_logits is False and type(self).compute_loss is StockLoss.compute_loss
         keep = state.keep_logits or (patch and patch.settings.keep_logits)
-        outputs = _call(model, inner, call, arguments, keep or (return_outputs and not unread))
+        keep = keep or (return_outputs and not unread)
+        # This is inside DDP's and FSDP's wrappers, which look for gradients from the output.
+        with assigned((inner, {"forward": partial(call.run, inner, inner.forward, keep)})):
+            outputs = model(**arguments)
+        if call.loss is None:
+            raise own_loss(f"{type(model).__name__} did not call its model")
 
         loss, sums = outputs["loss"] if isinstance(outputs, dict) else outputs[0], _sums(call)
         if routes:
@@ -176,7 +169,7 @@ class StockLoss(Base):  # type: ignore[misc]
                 raise own_loss("the model returns no aux_loss; set router_aux_loss_coef=0")
             router = outputs.aux_loss.to(loss) if isinstance(outputs.aux_loss, Tensor) else 0
             loss = loss + self.router_aux_loss_coef / steps * router
-            sums |= {"aux_loss": router, "batches": 1}
+            sums |= {"aux_loss": torch.as_tensor(router).detach(), "batches": 1}
         if of_trl and state.wants_logits is None:
             mask = inputs.get("attention_mask")
             sums["tokens"] = labels.labels.numel() if mask is None else mask.sum()
@@ -205,13 +198,10 @@ class PatchedTrainer(Base):  # type: ignore[misc]
         return super()._prepare_dataset(data, coder, args, packing, *rest)
 
     def _get_dataloader(self, *args: Any, **kwargs: Any) -> Any:
-        collator: Any = vars(self)["data_collator"]
         repeats = self.accelerator.num_processes > 1 and not kwargs.get("is_training")
-        self.data_collator = WeightedCollator(collator, self.args, repeats)
-        try:
+        collator = WeightedCollator(self.data_collator, self.args, repeats)
+        with assigned((self, {"data_collator": collator})):
             return super()._get_dataloader(*args, **kwargs)
-        finally:
-            self.data_collator = collator
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         state = self._rjm_fast
@@ -245,7 +235,7 @@ class PatchedTrainer(Base):  # type: ignore[misc]
         if all(call.loss.grad is None for call, _ in calls):
             raise own_loss(f"{type(self).__name__} trains on one that no super().compute_loss gave")
         for _, sums in calls:
-            _add(self._rjm_fast.training, sums)
+            self._rjm_fast.training.update(sums)
         return loss
 
     def prediction_step(
@@ -269,7 +259,7 @@ class PatchedTrainer(Base):  # type: ignore[misc]
         for call, sums in calls if loss is not None else ():
             size = call.targets.denominator
             total = torch.where(size > 0, loss.to(size) * size, 0)
-            _add(self._rjm_fast.evaluation, {**sums, "loss": total, "denominator": size})
+            self._rjm_fast.evaluation.update(sums, loss=total.detach(), denominator=size.detach())
         return loss, *rest
 
     def evaluation_loop(
@@ -376,11 +366,6 @@ def _without_repeats(trainer: Any, batch: Any) -> Any:
         batch[name] = masked(batch[name], IGNORED)
         batch[name][repeats] = IGNORED
     return batch
-
-
-def _add(totals: dict[str, Any], sums: dict[str, Any]) -> None:
-    for name, value in sums.items():
-        totals[name] = totals.get(name, 0) + (value.detach() if torch.is_tensor(value) else value)
 
 
 def _take_means(trainer: Any, totals: dict[str, Any]) -> dict[str, float]:

@@ -119,15 +119,13 @@ def _forward_of(model: Any, accelerator: Any, options: dict[str, Any]) -> dict[s
     return {"forward": MethodType(wrapped, model), "_original_forward": MethodType(forward, model)}
 
 
-def _operands(hidden: Tensor, weight: Any, bias: Any, classes: int | None) -> tuple[Any, Any]:
-    """Return a head's weight and bias as TRL would use them."""
-
-    def used(tensor: Any) -> Tensor:
-        tensor = tensor.full_tensor() if compat.is_dtensor(tensor) else tensor
-        tensor = tensor if classes is None else tensor[:classes]
-        return tensor if torch.is_autocast_enabled(hidden.device.type) else tensor.to(hidden.dtype)
-
-    return used(weight), None if bias is None else used(bias)
+def _used(tensor: Any, hidden: Tensor, classes: int | None) -> Any:
+    """Return a head's weight or bias as TRL would use it."""
+    if tensor is None:
+        return None
+    tensor = tensor.full_tensor() if compat.is_dtensor(tensor) else tensor
+    tensor = tensor if classes is None else tensor[:classes]
+    return tensor if torch.is_autocast_enabled(hidden.device.type) else tensor.to(hidden.dtype)
 
 
 def _log_probs(
@@ -150,7 +148,7 @@ def _log_probs(
         head = hidden, weight, bias, targets, temperature, chunk_size, cap, logit_scale
         padding = () if vocab_size is None else (vocab_size,)
         return theirs.apply(*head, outputs, support_ids, score_ids, *padding)
-    weight, bias = _operands(hidden, weight, bias, vocab_size)
+    weight, bias = _used(weight, hidden, vocab_size), _used(bias, hidden, vocab_size)
     # TRL's temperature comes after the softcap, which is the same as dividing both by it.
     scale, cap = logit_scale / temperature, None if cap is None else cap / temperature
     given: dict[str, Any] = {"linear_bias": bias, "logit_scale": scale, "softcap": cap}
@@ -200,19 +198,17 @@ def _divergence(
     options: dict[str, Any],
 ) -> tuple[Tensor, Tensor, Tensor]:
     student, teacher, mask = student_hidden_states, teacher_hidden_states, completion_mask != 0
-    weight, bias = _operands(student, student_lm_head_weight, student_lm_head_bias, vocab_size)
-    of_teacher = _operands(teacher, teacher_lm_head_weight, teacher_lm_head_bias, vocab_size)
     if "q" not in options:
         options = options | {"q" if beta in (0, 1) else "jsd_beta": beta}
     count = mask.sum()
     loss, entropy = distill(
         student,
-        weight,
+        _used(student_lm_head_weight, student, vocab_size),
         teacher,
-        of_teacher[0],
+        _used(teacher_lm_head_weight, teacher, vocab_size),
         with_entropy=True,
-        linear_bias=bias,
-        teacher_bias=of_teacher[1],
+        linear_bias=_used(student_lm_head_bias, student, vocab_size),
+        teacher_bias=_used(teacher_lm_head_bias, teacher, vocab_size),
         logit_scale=student_logit_scale,
         teacher_logit_scale=teacher_logit_scale,
         softcap=student_final_logit_softcapping,

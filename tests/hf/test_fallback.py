@@ -104,6 +104,13 @@ def test_anything_else_builds_the_logits_and_warns(name):
     assert_trains_right(patch(model, keep_logits=True), stock, fused=False)
 
 
+def test_a_forward_that_is_set_on_the_instance_may_test_the_type_too():
+    model, stock = custom_pair(FUSED["tests the type"])
+    model.forward, model.take_loss = model.forward, model.take_loss
+    model.__class__ = LlamaForCausalLM
+    assert_trains_right(patch(model), stock)
+
+
 def test_a_widening_cast_is_fused():
     model, _ = custom_pair(lambda z: z.float() / 2, dtype=torch.bfloat16)
     tokens, labels = make_batch()

@@ -115,6 +115,19 @@ def test_a_compiled_model(tmp_path):
     assert type(trainer.model_wrapped).__name__ == "OptimizedModule"
 
 
+@pytest.mark.slow
+def test_a_cross_entropy_that_the_compiler_hides_is_never_trained(tmp_path):
+    torch.compiler.reset()
+    model, reference, batch = make_case("sequences")
+    settings = {"torch_compile_backend": "aot_eager"}
+    trainer = patch_trainer(make_trainer(model, batch, tmp_path, settings=settings), q=0.3)
+    try:
+        reference.assert_step(trainer, batch, q=0.3)  # with a torch that does not hide it
+    except TypeError as error:
+        assert "torch.compile has hidden" in str(error)  # noqa: PT017
+        assert torch.equal(weights(model), reference.start)
+
+
 def test_resuming_and_model_init(tmp_path):
     model, reference, batch = make_case()
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 import trl
 
-from rjm_fast.hf import patch, patch_trainer
+from rjm_fast.hf import _lazy, patch, patch_trainer
 
 from ..reference import assert_close
 from .test_patch_trainer import watch_head
@@ -82,6 +82,16 @@ def test_cross_entropy_gives_the_stock_step_and_logs(name, tmp_path):
     names = ["aux_loss"] if name == "mixtral" else ["entropy", "mean_token_accuracy"]
     for key in ("loss", "num_tokens", "eval_loss", "eval_entropy", *names):
         assert logs[1][key] == pytest.approx(logs[0][key], rel=1e-5), key
+
+
+@pytest.mark.parametrize("patched", [False, True])
+def test_wrappers_of_a_stock_forward_keep_the_stand_in_that_compiles(
+    patched, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(_lazy, "TensorLogits", None)
+    model, _, batch = make_case(dtype=torch.float32)
+    model = patch(model, q=0.1) if patched else model
+    patch_trainer(make_sft_trainer(model, batch, tmp_path, {"bf16": True}), q=0.1).train()
 
 
 def make_dpo_trainer(model, folder):
