@@ -3,7 +3,6 @@
 import doctest
 import inspect
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +10,8 @@ import torch
 import rjm_fast
 import rjm_fast.hf
 
-ROOT = Path(__file__).resolve().parent.parent
+from .pages import ROOT, examples
+
 PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)
     for module in (rjm_fast, rjm_fast.hf, rjm_fast.theory)
@@ -20,12 +20,6 @@ PUBLIC = {
 }
 # These need a trainer or ranks, and run in tests/hf/test_examples.py and test_data_parallel.py.
 RUN_ELSEWHERE = {"transformers.md", "distributed.md"}
-
-
-def examples(page):
-    return re.findall(r"```py(?:thon)?\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-
-
 PAGES = [x for x in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")) if examples(x)]
 
 

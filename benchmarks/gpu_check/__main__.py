@@ -24,7 +24,8 @@ _SECONDS = 540  # which leaves a minute of ten to start and to fetch the archive
 _SANITIZERS = ("memcheck", "racecheck", "initcheck", "synccheck")
 _HEADLINE = ("logits", "head")  # of the benchmark's groups
 _FIRST_TESTS = ("tests/test_real_widths.py", "tests/test_gpu.py")
-_TESTS_OF_EXTRAS = ("tests/hf", "tests/training", "tests/released")  # their imports may be absent
+# Their imports may be absent.
+_TESTS_OF_EXTRAS = ("tests/hf", "tests/training", "tests/released", "tests/test_docs.py")
 
 
 def _python(module: str, *arguments: object) -> list[str]:

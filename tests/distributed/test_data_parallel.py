@@ -10,8 +10,8 @@ from torch.distributed.fsdp import fully_shard
 
 from rjm_fast import LinearRJMLoss, linear_rjm_loss
 
+from ..pages import examples
 from ..reference import assert_close, loss_and_nll
-from ..test_docs import examples
 
 
 class Model(nn.Module):

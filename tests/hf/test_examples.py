@@ -14,7 +14,7 @@ import trl
 
 import rjm_fast
 
-from ..test_docs import ROOT, examples
+from ..pages import ROOT, examples
 from .models import make_model
 from .trainers import SETTINGS, tokenizer
 
