@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -95,11 +96,11 @@ def _class_dim(dim: Any, dims: int) -> int:
                 "(B, T, C), or 1 for (N, C, H, W)"
             )
         return dims - 1
-    if isinstance(dim, bool | Tensor) or not hasattr(dim, "__index__"):
+    if isinstance(dim, bool) or not isinstance(dim, (int, np.integer)):
         raise TypeError(f"dim must be an integer, got {describe(dim)}")
     if not -dims <= dim < dims:
         raise ValueError(f"dim must be from {-dims} to {dims - 1} for this input, got {dim}")
-    return dim % dims
+    return int(dim % dims)
 
 
 class _DistillationLoss(Loss):

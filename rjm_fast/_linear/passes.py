@@ -39,18 +39,15 @@ def choose_kept(
     if not (of_hidden or of_weight or of_bias):
         return NOTHING
     total, features = hidden.shape
-    of_inputs = classes * (features * of_weight + of_bias) * real_dtype(dtype).itemsize
-    of_inputs += total * features * hidden.itemsize * of_hidden
+    of_class = (features if of_weight else 0) + (1 if of_bias else 0)
+    of_inputs = classes * of_class * real_dtype(dtype).itemsize
+    of_inputs += total * features * hidden.itemsize if of_hidden else 0
     row_bytes, limit = classes * dtype.itemsize, settings.max_scratch_bytes
     if holds(rows * row_bytes <= of_inputs):
         if limit is None or holds(rows * row_bytes <= limit):
             # Doing this product now saves a second cast of the weight.
-            return (
-                of_hidden and weight.dtype is not dtype and holds(classes > features),
-                False,
-                False,
-                True,
-            )
+            at_once = of_hidden and weight.dtype is not dtype and holds(classes > features)
+            return at_once, False, False, True
         if holds(total * row_bytes <= of_inputs):  # they would be more than unfused torch keeps
             return NOTHING
     # Only the hidden states' gradient keeps the rows apart, for each row's own grad_output.
