@@ -58,8 +58,9 @@ def test_a_cpu_without_16_bit_products_does_them_in_float32(monkeypatch, dtype, 
     case = make_head((rows,), 16, 1100, dtype)
     with torch.profiler.profile(record_shapes=True) as profile:
         grads = gradients(fused(case, max_scratch_bytes=None), case, 3000.0)
-    done = [event for event in profile.events() if event.name.endswith(("mm", "mm_"))]
-    assert len(done) >= 9 and all(event.input_dtypes[0] == "float" for event in done)
+    events = profile.profiler.kineto_results.events()
+    done = [event for event in events if event.name().endswith(("mm", "mm_"))]
+    assert len(done) >= 9 and all(event.dtypes()[0] == "float" for event in done)
     assert_as_good_as_unfused(grads, case, 3000.0, dtype)
 
 
