@@ -14,7 +14,7 @@ pytestmark = [needs_triton, pytest.mark.slow]
 MOST_INSTRUCTIONS = {
     "streamed_odd": 25,
     "streamed_entropy": 37,
-    "streamed_smoothed": 43,
+    "streamed_smoothed": 45,
     "streamed_capped": 68,
 }
 

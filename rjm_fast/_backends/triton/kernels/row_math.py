@@ -261,10 +261,11 @@ def add_classes(
         moment = _add(moment, product(exp, away))
     others = _add(others, exp)
     if has_tail(spec):
-        tail = _add(tail, tl.where(away == 0, 0.0, exp))
+        tail = _add(tail, tl.where(below == 0, 0.0, exp))
     if spec.evenly_smoothed:
-        mass += reduce_like(tl.where(added, 1.0, 0.0), tl.sum, mass) * c.spread
-        below_top = tl.where(away == 0, 0.0, tl.exp2(away * c.q_decay))
+        # The test of `below` only makes this count depend on a load: see the next comment.
+        mass += reduce_like(tl.where(added & (below >= 0), 1.0, 0.0), tl.sum, mass) * c.spread
+        below_top = tl.where(below == 0, 0.0, tl.exp2(away * c.q_decay))
         power += reduce_like(below_top, tl.sum, power) * c.spread
         distance = _add(distance, tl.where(added, below * c.spread, 0.0))
     if spec.soft and not spec.evenly_smoothed:
