@@ -7,6 +7,7 @@ route, which may be slower or take more memory.
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 import sys
 from collections.abc import Callable, Iterable
@@ -335,6 +336,29 @@ _CPU_FEATURES = [
 def has_bfloat16_products() -> bool:
     """Whether this CPU multiplies bfloat16 matrices faster than float32 ones."""
     return torch.backends.mkldnn.is_available() and any(has() for has in _CPU_FEATURES)
+
+
+# The public calls that reach oneDNN copy each operand and the result.
+_onednn_linear = _private("ops.mkldnn._linear_pointwise", None)
+_cpu_capabilities = _private("cpu.get_capabilities", dict)
+
+
+@functools.cache
+def _has_slow_mkl() -> bool:
+    """MKL leaves AVX-512 unused on AMD's processors."""
+    has_both = torch.backends.mkl.is_available() and _onednn_linear is not None
+    is_amd = _cpu_capabilities().get("cpu_name", "").startswith("AMD")
+    return has_both and is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def prefers_onednn() -> bool:
+    """Whether `onednn_product` multiplies large float32 matrices faster than ``torch.mm``."""
+    return _has_slow_mkl() and bool(torch.backends.mkldnn.enabled)
+
+
+def onednn_product(left: Tensor, right: Tensor) -> Tensor:
+    """Return ``left @ right``. `right` or its transpose must be contiguous."""
+    return _onednn_linear(left, right.t(), None, "none", [], "")
 
 
 # The public call builds a Stream object each time.

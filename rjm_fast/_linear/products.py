@@ -8,6 +8,7 @@ from __future__ import annotations
 import enum
 import functools
 import re
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -17,7 +18,10 @@ from .._core import compat
 _DEVICE_BLOCK_BYTES = 128 << 20
 _CPU_BLOCK_BYTES = 2 << 20  # a block is used while it is still in cache
 _WORTH_WIDENING = 1 << 17  # multiply-adds; a smaller product takes less time than its conversions
+_WORTH_ONEDNN = 1 << 28  # and this than oneDNN needs to generate code for a new shape
 _REFUSAL = re.compile("dtype|support", re.IGNORECASE)  # in torch's and cuBLAS's messages
+
+Product = Callable[[Tensor, Tensor], Tensor]
 
 
 class Accumulation(enum.Enum):
@@ -41,21 +45,38 @@ def _has_cpu_products(dtype: torch.dtype) -> bool:
     return dtype is torch.bfloat16 and compat.has_bfloat16_products()
 
 
-def _is_emulated(logits: Tensor, features: int) -> bool:
-    """Whether torch would do a 16-bit product several times slower than a float32 one."""
-    large = logits.numel() * features >= _WORTH_WIDENING
-    return large and logits.is_cpu and not _has_cpu_products(logits.dtype)
+def _suits_onednn(logits: Tensor, features: int) -> bool:
+    """With fewer rows or features memory bounds a product, and with more a block is not small."""
+    is_large = logits.numel() * features >= _WORTH_ONEDNN
+    fits = is_large and 32 <= logits.shape[0] <= 8192 and 64 <= features <= 8192
+    return fits and logits.is_cpu and compat.prefers_onednn()
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    return torch.mm(left, right, out=left.new_empty(left.shape[0], right.shape[1]))
+
+
+def _blockwise(logits: Tensor, features: int) -> Product | None:
+    """Return how to multiply float32 blocks, if that is faster than one ``torch.mm``."""
+    if logits.numel() * features < _WORTH_WIDENING or not logits.is_cpu:
+        return None
+    if logits.dtype is torch.float64 or _has_cpu_products(logits.dtype):
+        return None
+    if _suits_onednn(logits, features):
+        return compat.onednn_product
+    return _product if logits.itemsize == 2 else None  # which torch would emulate
+
+
+def _dense_float32(factor: Tensor) -> Tensor:
+    return factor.float().contiguous()
 
 
 def write_logits(out: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    if out.itemsize == 2 and _is_emulated(out, weight.shape[1]):
-        wide = hidden.float()
+    if product := _blockwise(out, weight.shape[1]):
+        hidden = _dense_float32(hidden)
         for block in _class_blocks(out, weight.shape[1]):
-            part = torch.empty_like(out[:, block], dtype=torch.float32)
-            write_logits(
-                part, wide, weight[block].float(), None if bias is None else bias[block].float()
-            )
-            out[:, block] = part
+            part = product(hidden, _dense_float32(weight[block]).t())
+            out[:, block] = part if bias is None else part.add_(bias[block])
     elif bias is None:
         torch.mm(hidden, weight.t(), out=out)
     else:
@@ -64,15 +85,15 @@ def write_logits(out: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | Non
 
 def write_hidden_gradient(out: Tensor, grad: Tensor, weight: Tensor) -> None:
     """Write ``grad @ weight``."""
-    if grad.itemsize == 2 and _is_emulated(grad, weight.shape[1]):
+    if product := _blockwise(grad, weight.shape[1]):
         total = torch.zeros_like(out, dtype=torch.float32)
         for block in _class_blocks(grad, weight.shape[1]):
-            total.addmm_(grad[:, block].float(), weight[block].float())
+            total.add_(product(grad[:, block].float(), _dense_float32(weight[block])))
         out.copy_(total)
     elif out.dtype is grad.dtype:
         torch.mm(grad, weight, out=out)
     else:
-        out.copy_(torch.mm(grad, weight, out=torch.empty_like(out, dtype=grad.dtype)))
+        out.copy_(_product(grad, weight))
 
 
 def add_weight_gradient(total: Tensor, grad: Tensor, hidden: Tensor, first: bool) -> None:
@@ -80,14 +101,25 @@ def add_weight_gradient(total: Tensor, grad: Tensor, hidden: Tensor, first: bool
 
     The total is float32 or wider, unless the first call is the only one.
     """
-    if grad.itemsize == 2 and _is_emulated(grad, hidden.shape[1]):
-        _accumulate(total, grad, hidden, first, Accumulation.WIDE_FACTORS)
+    if product := _blockwise(grad, hidden.shape[1]):
+        _add_blocks(total, grad, _dense_float32(hidden), first, product)
     elif total.dtype is grad.dtype:
         total.addmm_(grad.t(), hidden, beta=0 if first else 1)
     elif len(hidden):
         _accumulate(total, grad, hidden, first, best_accumulation(grad.device, grad.dtype))
     elif first:
         total.zero_()
+
+
+def _add_blocks(total: Tensor, grad: Tensor, hidden: Tensor, first: bool, product: Product) -> None:
+    for block in _class_blocks(grad, hidden.shape[1]):
+        part = total[block]
+        (part.copy_ if first else part.add_)(product(grad[:, block].to(hidden.dtype).t(), hidden))
+
+
+def _wide_product(left: Tensor, right: Tensor) -> Tensor:
+    out = left.new_empty(left.shape[0], right.shape[1], dtype=torch.float32)
+    return torch.mm(left, right, out_dtype=out.dtype, out=out)
 
 
 def _accumulate(
@@ -97,15 +129,9 @@ def _accumulate(
         beta = 0 if first else 1
         torch.addmm(total, grad.t(), hidden, out_dtype=total.dtype, beta=beta, out=total)
         return
-    if method is Accumulation.WIDE_FACTORS:
-        hidden = hidden.float()
-    for block in _class_blocks(grad, hidden.shape[1]):
-        part, factor = total[block], grad[:, block].to(hidden.dtype).t()
-        if method is Accumulation.WIDE_PRODUCTS:
-            product = torch.mm(factor, hidden, out_dtype=total.dtype, out=torch.empty_like(part))
-        else:
-            product = torch.mm(factor, hidden, out=torch.empty_like(part, dtype=hidden.dtype))
-        (part.copy_ if first else part.add_)(product)
+    hidden = hidden.float() if method is Accumulation.WIDE_FACTORS else hidden
+    product = _wide_product if method is Accumulation.WIDE_PRODUCTS else _product
+    _add_blocks(total, grad, hidden, first, product)
 
 
 def add_bias_gradient(total: Tensor, grad: Tensor, first: bool) -> None:

@@ -28,8 +28,9 @@ def test_no_other_module_uses_a_private_api():
 
 def test_this_torch_has_them():
     missing = {path for path, present in compat.PRESENT.items() if not present}
-    too_new = {"UntypedStorage._swap_data_ptr_"} if torch.__version__ < "2.12" else set()
-    assert missing <= {"_C._cuda_getCurrentRawStream", "_C._cuda_getDevice", *too_new}
+    since = {"UntypedStorage._swap_data_ptr_": "2.12", "cpu.get_capabilities": "2.11"}
+    too_new = {path for path, version in since.items() if torch.__version__ < version}
+    assert {path for path in missing if not re.search("cuda|mkldnn", path)} <= too_new
 
 
 @pytest.fixture(params=[*compat.PRESENT, "all"])

@@ -1,5 +1,7 @@
 """The 16-bit products, by each method that some device or version of torch needs."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -8,7 +10,7 @@ from rjm_fast._linear import products
 from rjm_fast._linear.products import Accumulation
 
 from ..reference import relative_error
-from .cases import assert_as_good_as_unfused, fused, gradients, make_head
+from .cases import assert_as_good_as_unfused, assert_right, fused, gradients, make_head
 
 CPU = torch.device("cpu")
 
@@ -62,6 +64,20 @@ def test_a_cpu_without_16_bit_products_does_them_in_float32(monkeypatch, dtype, 
     done = [event for event in events if event.name().endswith(("mm", "mm_"))]
     assert len(done) >= 9 and all(event.dtypes()[0] == "float" for event in done)
     assert_as_good_as_unfused(grads, case, 3000.0, dtype)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize(("rows", "scratch"), [(40, None), (200, 500_000)])
+def test_float32_products_on_onednn(monkeypatch, rows, scratch):
+    monkeypatch.setattr(compat, "prefers_onednn", lambda: True)
+    monkeypatch.setattr(products, "_WORTH_ONEDNN", 0)
+    monkeypatch.setattr(products, "_CPU_BLOCK_BYTES", 1)
+    case = make_head((rows,), 64, 1025)  # the last block has one class
+    strided = case._replace(matrix=case.matrix.detach().t().contiguous().t().requires_grad_())
+    for each in (case, strided):
+        with mock.patch.object(compat, "onednn_product", wraps=compat.onednn_product) as product:
+            assert_right(fused(each, max_scratch_bytes=scratch), each)
+        assert product.call_count >= 9
 
 
 @pytest.mark.parametrize(
