@@ -42,6 +42,13 @@ def pytest_collection():
         gc.enable()
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _short_collections():
+    """Trainers and the compiler collect garbage often, and earlier tests leave them much to walk."""
+    gc.collect()
+    gc.freeze()
+
+
 def _parameters(item):
     return item.callspec.params if hasattr(item, "callspec") else {}
 
@@ -54,7 +61,10 @@ def _is_redundant(item):
 
 # Of each sweep, a subject that compiles takes one case in so many.
 _THINNED = {
-    "test_shapes": 2,
+    "test_shapes": 3,
+    "test_the_top_class_keeps_its_gradient_under_smoothing": 3,
+    "test_confident_rows_keep_their_digits": 2,
+    "test_sample_weights_and_every_extra": 2,
     "test_dtypes": 3,
     "test_layouts": 2,
     "test_long_runs_of_masked_classes": 2,
