@@ -44,7 +44,7 @@ def pytest_collection():
 
 @pytest.fixture(autouse=True, scope="module")
 def _short_collections():
-    """Trainers and the compiler collect garbage often, and earlier tests leave them much to walk."""
+    """Trainers and the compiler collect garbage often, and would walk what earlier tests left."""
     gc.collect()
     gc.freeze()
 
