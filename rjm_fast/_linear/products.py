@@ -8,7 +8,7 @@ from __future__ import annotations
 import enum
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -67,6 +67,18 @@ def _blockwise(logits: Tensor, features: int) -> Product | None:
     return _product if logits.itemsize == 2 else None  # which torch would emulate
 
 
+def _staged_blocks(grad: Tensor, features: int, transposed: bool) -> Iterator[tuple[slice, Tensor]]:
+    """Yield each block of classes as a dense float32 matrix, always in the same memory.
+
+    With two large temporaries a turn, glibc would give their pages back and fault them in again.
+    """
+    blocks = _class_blocks(grad, features)
+    memory = grad.new_empty(grad[:, blocks[0]].numel(), dtype=torch.float32)
+    for block in blocks:
+        part = grad[:, block].t() if transposed else grad[:, block]
+        yield block, memory[: part.numel()].view(part.shape).copy_(part)
+
+
 def _dense_float32(factor: Tensor) -> Tensor:
     return factor.float().contiguous()
 
@@ -87,8 +99,8 @@ def write_hidden_gradient(out: Tensor, grad: Tensor, weight: Tensor) -> None:
     """Write ``grad @ weight``."""
     if product := _blockwise(grad, weight.shape[1]):
         total = torch.zeros_like(out, dtype=torch.float32)
-        for block in _class_blocks(grad, weight.shape[1]):
-            total.add_(product(grad[:, block].float(), _dense_float32(weight[block])))
+        for block, part in _staged_blocks(grad, weight.shape[1], transposed=False):
+            total.add_(product(part, _dense_float32(weight[block])))
         out.copy_(total)
     elif out.dtype is grad.dtype:
         torch.mm(grad, weight, out=out)
@@ -101,20 +113,19 @@ def add_weight_gradient(total: Tensor, grad: Tensor, hidden: Tensor, first: bool
 
     The total is float32 or wider, unless the first call is the only one.
     """
-    if product := _blockwise(grad, hidden.shape[1]):
-        _add_blocks(total, grad, _dense_float32(hidden), first, product)
+    product = _blockwise(grad, hidden.shape[1])
+    if product is _product:  # which reads a transposed block as it lies
+        _accumulate(total, grad, hidden, first, Accumulation.WIDE_FACTORS)
+    elif product:
+        hidden = _dense_float32(hidden)
+        for block, part in _staged_blocks(grad, hidden.shape[1], transposed=True):
+            (total[block].copy_ if first else total[block].add_)(product(part, hidden))
     elif total.dtype is grad.dtype:
         total.addmm_(grad.t(), hidden, beta=0 if first else 1)
     elif len(hidden):
         _accumulate(total, grad, hidden, first, best_accumulation(grad.device, grad.dtype))
     elif first:
         total.zero_()
-
-
-def _add_blocks(total: Tensor, grad: Tensor, hidden: Tensor, first: bool, product: Product) -> None:
-    for block in _class_blocks(grad, hidden.shape[1]):
-        part = total[block]
-        (part.copy_ if first else part.add_)(product(grad[:, block].to(hidden.dtype).t(), hidden))
 
 
 def _wide_product(left: Tensor, right: Tensor) -> Tensor:
@@ -131,7 +142,9 @@ def _accumulate(
         return
     hidden = hidden.float() if method is Accumulation.WIDE_FACTORS else hidden
     product = _wide_product if method is Accumulation.WIDE_PRODUCTS else _product
-    _add_blocks(total, grad, hidden, first, product)
+    for block in _class_blocks(grad, hidden.shape[1]):
+        part = total[block]
+        (part.copy_ if first else part.add_)(product(grad[:, block].to(hidden.dtype).t(), hidden))
 
 
 def add_bias_gradient(total: Tensor, grad: Tensor, first: bool) -> None:
