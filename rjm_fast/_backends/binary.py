@@ -62,12 +62,10 @@ class Operands(NamedTuple):
 
 def operands_of(launch: Launch) -> Operands:
     logits, target, options, weight, pos_weight = launch.problem
-    grad_output = launch.grad_output
-    varies = isinstance(grad_output, Tensor) and grad_output.dim() > 0
+    given = launch.grad_output
+    grad_outputs = given if isinstance(given, Tensor) and given.dim() > 0 else None
     losses = None if options.reduce else launch.loss
-    return Operands(
-        logits, target, weight, pos_weight, grad_output if varies else None, losses, launch.grad
-    )
+    return Operands(logits, target, weight, pos_weight, grad_outputs, losses, launch.grad)
 
 
 class Walk(NamedTuple):

@@ -38,4 +38,4 @@ IS_BUILT = getattr(_module, "version", None) == _VERSION
 
 structure: Callable[..., Hashable | None] = _module.structure if IS_BUILT else lambda *_: None
 are_readable: Callable[..., bool] = _module.are_readable if IS_BUILT else lambda *_: False
-pack: Callable[[bytes, tuple[Any, ...]], bytes] = _module.pack if IS_BUILT else None
+pack: Any = _module.pack if IS_BUILT else None  # no native kernel loads without it

@@ -262,9 +262,8 @@ def run_chunks(
         elif grad_outputs is None:
             backend.run(Launch(_STEP, problem, *result, None, logits))
         else:
-            scale, of_entropy = (
-                take(x, part) if x is not None and x.dim() else x for x in grad_outputs
-            )
+            scale, of_entropy = grad_outputs
+            scale, of_entropy = take(scale, part) if scale.dim() else scale, take(of_entropy, part)
             backend.run(Launch(_STEP, problem, *result, None, logits, scale, None, of_entropy))
         del problem  # before the next chunk makes its own copy of the targets
         if goes_through:

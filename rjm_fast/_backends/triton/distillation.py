@@ -181,7 +181,7 @@ class DistillationLauncher:
             launch.entropy is not None,
         )
         varies = isinstance(grad_output, Tensor) and grad_output.dim() > 0
-        by_row = mask, sample_weight, grad_output if varies else None
+        by_row: Any = mask, sample_weight, grad_output if varies else None
         results = None if options.reduce else launch.loss, launch.row_loss, launch.entropy
         q, q_at = number_and_address(options.q)
         double = self._plan.dtype is torch.float64
