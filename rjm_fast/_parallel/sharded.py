@@ -100,7 +100,7 @@ class Agreement(NamedTuple):
     """What the ranks have settled about a batch."""
 
     divisor: float | Tensor
-    poison: Tensor  # 0, or NaN if the ranks' targets differ and that could not be raised
+    nan_if_wrong: Tensor  # 0, or NaN if the ranks' targets differ and that could not be raised
     widest: int
 
 
@@ -197,8 +197,8 @@ def agree(problem: Problem, shard: Shard, settings: Mapping[str, Any]) -> Agreem
 class ShardedBackend(Backend):
     """Serves one batch, or chunks of it, about which the ranks have agreed."""
 
-    def __init__(self, local: Backend, group: Any, poison: Tensor) -> None:
-        self.local, self.group, self.poison = local, group, poison
+    def __init__(self, local: Backend, group: Any, nan_if_wrong: Tensor) -> None:
+        self.local, self.group, self.nan_if_wrong = local, group, nan_if_wrong
         self.name = local.name
 
     def describe(self) -> str:
@@ -257,9 +257,9 @@ class ShardedBackend(Backend):
         assert options.divisor is not None
         divisor = table.new_zeros(()) + options.divisor
         row_math.write_results(rows, problem, divisor, Launch(Stage.FORWARD, problem, *result))
-        result.loss.add_(self.poison)
+        result.loss.add_(self.nan_if_wrong)
         assert result.state is not None
-        result.state[-1] += self.poison
+        result.state[-1] += self.nan_if_wrong
         if result.prediction is not None:
             result.prediction.view(-1).copy_(predictions.gather(0, best).view(-1))
         return result
@@ -287,5 +287,9 @@ def join(
     `settings` names whatever else decides the caller's collectives. Ranks must agree on it too.
     """
     options = problem.options._replace(class_start=shard.start, class_total=shard.total)
-    divisor, poison, widest = agree(problem._replace(options=options), shard, settings or {})
-    return options._replace(divisor=divisor), ShardedBackend(local, shard.group, poison), widest
+    divisor, nan_if_wrong, widest = agree(problem._replace(options=options), shard, settings or {})
+    return (
+        options._replace(divisor=divisor),
+        ShardedBackend(local, shard.group, nan_if_wrong),
+        widest,
+    )
