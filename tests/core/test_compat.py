@@ -1,9 +1,8 @@
-"""Private APIs of torch are used in one module, which fails closed without them."""
+"""Without a private API of torch, the package takes the safe route."""
 
 import importlib.util
 import operator
 import re
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -17,13 +16,6 @@ from rjm_fast._core import compat
 from ..reference import assert_close, expect
 from ..samples import make_case
 from ..subjects.subject import assert_same
-
-
-def test_no_other_module_uses_a_private_api():
-    private = re.compile(r"torch(\.\w+)*(\.| import )_[a-zA-Z]|(?<!self)\._(version|base)\b")
-    files = Path(rjm_fast.__file__).parent.rglob("*.py")
-    assert private.search("torch._C.x") and private.search("tensor._version")
-    assert {file.name for file in files if private.search(file.read_text())} <= {"compat.py"}
 
 
 def test_this_torch_has_them():

@@ -1,7 +1,7 @@
-"""Result files that release 0.1.0 wrote still open, and give the figures that it printed.
+"""Result files that releases wrote still open, and give the figures that they printed.
 
-Each JSON file in `results` is one of that release's, cut to a few runs. The Markdown file beside it
-is what that release printed for it.
+Each JSON file in `results` is one of a release's, cut to a few runs: 0.1.0's, unless its name says
+otherwise. The Markdown file beside it is what that release printed for it.
 """
 
 import re
@@ -28,7 +28,10 @@ def assert_same_figures(name, printed):
     assert released and figures(printed) == released
 
 
-@pytest.mark.parametrize("name", ["graph", "image", "mnist", "noise", "language_model"])
+@pytest.mark.parametrize(
+    "name",
+    ["graph", "image", "mnist", "noise", "language_model", "sgd-0.2.0", "distillation-0.2.0"],
+)
 def test_experiments(name, tmp_path, capsys):
     # A copy, because the plots are drawn beside the file.
     report.main([shutil.copy(RESULTS / f"{name}.json", tmp_path)])
