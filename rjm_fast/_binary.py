@@ -77,15 +77,11 @@ class _BinaryLoss(Loss):
     def new_result(
         self, problem: BinaryProblem, extras: Extras, positions: Shape, with_state: bool
     ) -> Result:
-        logits, reduce = problem.logits, problem.options.reduce
-        real = real_dtype(logits.dtype)
+        result = super().new_result(problem, extras, (), with_state)
+        if problem.options.reduce:
+            return result
         # As torch's, unreduced losses lie in memory as the logits do.
-        loss = (
-            logits.new_empty(size=(), dtype=real)
-            if reduce
-            else torch.empty_like(logits, dtype=real)
-        )
-        return Result(loss, loss.new_zeros(1) if with_state else None, None, None, None, None)
+        return result._replace(loss=torch.empty_like(problem.logits, dtype=result.loss.dtype))
 
     def lay_out(self, grad_output: Tensor) -> Tensor:
         return grad_output

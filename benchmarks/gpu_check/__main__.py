@@ -82,7 +82,7 @@ def stages(device: str, out: Path, without: Sequence[str] = ()) -> list[Stage]:
 
     first, *later = (_tests("tests", backend, *_FIRST_TESTS) for backend in backends)
     build = _python("benchmarks.gpu_check.build")
-    host = Step("build-host", [*build, "host"], {"RJM_FAST_CUDA": "0"})  # both backends call it
+    host = Step("build-host", [*build, "host"])  # both backends call it
     # Triton is tested while nvcc compiles for the GPU that is there.
     cuda = Step("build-cuda", [*build, "cuda"], {"RJM_FAST_CUDA": "1"})
     others = [f"--ignore={path}" for path in (*_FIRST_TESTS, *_TESTS_OF_EXTRAS)]

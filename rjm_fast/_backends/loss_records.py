@@ -42,7 +42,7 @@ def _layout_table(layout: binary.Layout) -> Tensor:
 def _binary_fields(launch: Launch) -> tuple[Any, ...]:
     operands, (reduce, divisor) = binary.operands_of(launch), launch.problem.options
     loss, table = launch.loss if reduce else None, _layout_table(binary.layout_of(operands))
-    grad_output = float(launch.grad_output) if operands.grad_outputs is None else 0.0
+    grad_output = _split_grad_output(launch)[1]
     return (*operands, loss, table, operands.logits.numel(), divisor, grad_output)
 
 

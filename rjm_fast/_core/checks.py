@@ -72,18 +72,6 @@ def check_target_shape(
         )
 
 
-def check_target(
-    target: Tensor,
-    dtype: torch.dtype,
-    shape: Sequence[int],
-    positions: Sequence[int],
-    ignore_index: int,
-) -> Tensor:
-    """Return the target of logits with this dtype and shape, as backends read it."""
-    check_target_shape(target, shape, positions, ignore_index)
-    return as_target(target, dtype)
-
-
 def as_target(target: Tensor, dtype: torch.dtype) -> Tensor:
     if target.dtype in INDEX_DTYPES:
         return target.long().contiguous()
@@ -170,7 +158,7 @@ def as_problem(tensors: Mapping[str, Tensor], options: Options) -> tuple[Problem
     input, target = tensors["input"], tensors["target"]
     shape, weight, sample_weight = input.shape, None, None
     dims = len(shape)
-    positions = (shape[0],) if dims == 2 else (shape[0], *shape[2:]) if dims > 2 else ()
+    positions = (shape[0],) if dims == 2 else check_logits_shape(shape)[1]
     target = target.contiguous() if target.dtype is torch.int64 else as_target(target, input.dtype)
     if "weight" in tensors:
         weight = as_reals(tensors["weight"], input.dtype)

@@ -19,13 +19,11 @@ def _names(arguments: str) -> list[str]:
 class Schema:
     """A loss's tensors and reduction, an operator's own arguments, and then the options.
 
-    Exported programs store it, so it may only grow at the end, by arguments with defaults: those
-    are `later`. An option that kernels take as a number has a twin, for when it is a tensor.
+    Exported programs store it, so it may only grow at the end, by arguments with defaults.
+    An option that kernels take as a number has a twin, for when it is a tensor.
     """
 
-    def __init__(
-        self, tensors: str, options_type: Any, own: str, results: int, later: str = ""
-    ) -> None:
+    def __init__(self, tensors: str, options_type: Any, own: str, results: int) -> None:
         self._tensors, self._options_type = _names(tensors), options_type
         fields = [
             name for name in options_type._fields if name in TABLE and TABLE[name].kernel_type
@@ -39,8 +37,8 @@ class Schema:
             for name in fields
         ]
         twins = [f"Tensor? {name}_tensor=None" for name in self._numbers]
-        parts = [tensors, "Tensor? divisor, bool reduce", own, *options, *twins, later]
-        arguments = ", ".join(filter(None, parts))
+        parts = [tensors, "Tensor? divisor, bool reduce", own, *options, *twins]
+        arguments = ", ".join(parts)
         returned = "Tensor" if results == 1 else f"({', '.join(['Tensor'] * results)})"
         self.text, self.names = f"({arguments}) -> {returned}", _names(arguments)
 
