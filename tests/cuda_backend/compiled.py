@@ -11,6 +11,7 @@ from pathlib import Path
 from buildsys import cuda
 
 from ..native import builds, remote
+from ..native.sass import loops_over_logits
 
 
 @functools.cache
@@ -40,3 +41,13 @@ def by_kernel(text, opening):
         for name, body in zip(pieces[::2], pieces[1::2], strict=True):
             kernels[architecture, name] = body
     return kernels
+
+
+if __name__ == "__main__":
+    kernels = by_kernel(dump("-sass"), "Function : ")
+    for variant, options in ((0, "none"), (3, "label smoothing"), (1, "softcap")):
+        pattern = rf"sm_90.*WideRowsI13__nv_bfloat16L\w+VariantE{variant}"
+        (sass,) = (text for key, text in kernels.items() if re.search(pattern, str(key)))
+        summing, writing = loops_over_logits(sass, 2)
+        plain, with_stats = (loop + min(writing) for loop in sorted(summing))
+        print(f"{options}: {plain:.1f} instructions a logit, or {with_stats:.1f} with statistics")

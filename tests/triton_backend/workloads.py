@@ -22,6 +22,7 @@ WORKLOADS = {
     "held_smoothed": Workload((512, 4001), "bfloat16", "smoothing stats"),
     "streamed_past_its_cap": Workload((512, 8001), "bfloat16", "smoothing stats"),
     "streamed_odd": Workload((512, 50257), "bfloat16"),
+    "streamed_stats": Workload((512, 50257), "bfloat16", "stats"),
     "streamed_entropy": Workload((512, 50257), "bfloat16", "entropy"),
     "streamed_smoothed": Workload((512, 50257), "bfloat16", "smoothing"),
     "streamed_capped": Workload((512, 50257), "bfloat16", "softcap"),
