@@ -144,7 +144,8 @@ def test_at_most_three_launches(backend, shape):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         step()
     on_device = [e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
-    assert 1 <= len(on_device) <= 3, [event.name for event in on_device]
+    kernels = [event.name for event in on_device if not event.name.startswith("Memcpy DtoH")]
+    assert 1 <= len(kernels) <= 3, kernels
 
 
 @on_each_gpu_backend

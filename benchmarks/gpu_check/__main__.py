@@ -22,6 +22,7 @@ from .steps import FAILED, PASSED, Outcome, Stage, Step, run_stages
 ROOT = Path(__file__).resolve().parents[2]
 _SECONDS = 540  # which leaves a minute of ten to start and to fetch the archive
 _SANITIZERS = ("memcheck", "racecheck", "initcheck", "synccheck")
+_GPU_BACKENDS = ("triton", "cuda")
 _HEADLINE = ("logits", "head")  # of the benchmark's groups
 _FIRST_TESTS = ("tests/test_real_widths.py", "tests/test_gpu.py")
 # Their imports may be absent.
@@ -35,14 +36,10 @@ def _python(module: str, *arguments: object) -> list[str]:
 def _tests(name: str, backend: str, *arguments: str) -> Step:
     """Each backend has its own processes, since a fault on a GPU ends the one that meets it."""
     pytest = _python("pytest", "-v", "-rfEs", "-p", "no:cacheprovider", "--tb=short")
-    if backend == "cpu":
-        chosen = ["tests/conformance/test_values.py", "-k", "test_options and cpu-best"]
-        return Step(f"{name}-cpu", [*pytest, *chosen])
     if importlib.util.find_spec("xdist"):
         pytest += ["-n", str(min((os.cpu_count() or 0) // 2 + 1, 7)), "--dist", "worksteal"]
-    marks = "gpu" if torch.cuda.device_count() > 1 else "gpu and not two_gpus"
     words = "triton" if backend == "triton" else "not triton"
-    return Step(f"{name}-{backend}", [*pytest, "-m", marks, "-k", words, *arguments])
+    return Step(f"{name}-{backend}", [*pytest, "-m", "gpu", "-k", words, *arguments])
 
 
 def _sanitizers(backend: str) -> list[Step]:
@@ -62,40 +59,43 @@ def _sanitizers(backend: str) -> list[Step]:
     ]
 
 
-def stages(device: str, out: Path, without: Sequence[str] = ()) -> list[Stage]:
-    """Plan the run, the most valuable steps first. On the CPU it rehearses, with tiny cases."""
+def stages(device: str, out: Path, without: Sequence[str] = ()) -> dict[str, list[Stage]]:
+    """Plan each part, the most valuable steps first. On the CPU it rehearses, with tiny cases."""
     on_gpu = device == "cuda"
-    backends = ("triton", "cuda") if on_gpu else ("cpu",)
+    backends = _GPU_BACKENDS if on_gpu else ("cpu",)
     benchmark = _python("benchmarks.kernels", "--suite", "gpu", "--device", device)
     benchmark += ["--quick"] * (not on_gpu) + (["--without", *without] if without else [])
 
-    def timing(name: str, groups: Sequence[str]) -> list[Stage]:
+    def timing(name: str, groups: Sequence[str], seconds: int) -> list[Stage]:
         # The groups first run at once, untimed, to fill Triton's and Inductor's disk caches.
         warm_ups = [Step(f"warm-{x}", [*benchmark, "--", x]) for x in groups]
         timed = Step(f"time-{name}", [*benchmark, "--json", str(out / "gpu.json"), *groups])
-        return [Stage(75, warm_ups)] * on_gpu + [Stage(150, [timed])]
+        return [Stage(75, warm_ups)] * on_gpu + [Stage(seconds, [timed])]
 
     def tuning(backend: str) -> Stage:
         arguments = (backend, "--device", device, "--json", out / f"tuning-{backend}.json")
         step = Step(f"tune-{backend}", _python("benchmarks.gpu_check.tuning", *arguments))
         return Stage(60, [step])
 
-    first, *later = (_tests("tests", backend, *_FIRST_TESTS) for backend in backends)
+    first, *later = (_tests("tests", backend, *_FIRST_TESTS) for backend in _GPU_BACKENDS)
     build = _python("benchmarks.gpu_check.build")
     host = Step("build-host", [*build, "host"])  # both backends call it
     # Triton is tested while nvcc compiles for the GPU that is there.
     cuda = Step("build-cuda", [*build, "cuda"], {"RJM_FAST_CUDA": "1"})
     others = [f"--ignore={path}" for path in (*_FIRST_TESTS, *_TESTS_OF_EXTRAS)]
-    return [
+    verdict_and_headline = [
         *[Stage(30, [host])] * on_gpu,
         Stage(200, [first, *[cuda] * on_gpu]),
         *(Stage(70, [step]) for step in later),
-        *timing("headline", _HEADLINE),
-        *[Stage(120, [_tests("conformance", x, *others) for x in backends])] * on_gpu,
-        *timing("rest", [group for group in GPU if group not in _HEADLINE]),
+        *timing("headline", _HEADLINE, 165),
+    ]
+    rest = [
+        Stage(120, [_tests("conformance", backend, *others) for backend in _GPU_BACKENDS]),
+        *timing("rest", [group for group in GPU if group not in _HEADLINE], 135),
         Stage(90, [step for backend in backends for step in _sanitizers(backend)]),
         *map(tuning, backends),
     ]
+    return {"verdict": verdict_and_headline, "rest": rest}
 
 
 def verdict(outcomes: Sequence[Outcome]) -> tuple[bool, str]:
@@ -128,6 +128,7 @@ def _summary(outcomes: Sequence[Outcome], stamp: str, timings: Path) -> str:
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu_check", description=__doc__)
     add = parser.add_argument
+    add("part", nargs="?", choices=("verdict", "rest"), default="verdict", help="in this order")
     add("--device", choices=("cuda", "cpu"), default="cuda", help="cpu rehearses")
     add("--out", type=Path, default=ROOT / "build" / "gpu-check", help="a folder")
     add("--skip", nargs="+", default=[], metavar="STEP", help="such as build, tests or tune-cuda")
@@ -143,8 +144,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     def is_named(step: Step, names: Sequence[str]) -> bool:
         return any(f"{step.name}-".startswith(f"{name}-") for name in names)
 
-    out, scale = options.out.resolve(), options.time_scale
-    plan = stages(options.device, out, options.without)
+    out, scale = options.out.resolve() / options.part, options.time_scale
+    plan = stages(options.device, out, options.without)[options.part]
     steps = [step for stage in plan for step in stage.steps]
     if unknown := [x for x in options.skip if not any(is_named(step, [x]) for step in steps)]:
         parser.error(f"--skip takes {', '.join(s.name for s in steps)}; got {', '.join(unknown)}")
@@ -160,12 +161,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     driver = _answer("nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader")
     stamp = f"Commit {commit}; driver {driver}; {_answer('nvcc', '--version').splitlines()[-1]}."
     outcomes: list[Outcome] = []
-    last_test = [step.name for step in steps if is_named(step, ["tests"])][-1]
     for stage in run_stages(plan, _SECONDS * scale, out / "logs"):
         outcomes += stage
         for name, status, seconds, detail in stage:
             print(f"{name:<28}{status:<11}{seconds:>5.0f} s  {detail}", flush=True)
-        if stage[0].name == last_test:
+        if stage[0].name == f"tests-{_GPU_BACKENDS[-1]}":
             print(verdict(outcomes)[1], flush=True)
         # After each stage, so that a run which is cut off leaves all that it has found.
         waiting = [Outcome(x.name, "NOT REACHED", 0, "") for x in steps[len(outcomes) :]]
@@ -173,6 +173,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         (out / "summary.md").write_text(summary, "utf-8")
         shutil.make_archive(f"{out}", "zip", out)
     print(f"\n{summary}\nThis, the logs and the figures are in {out}, and together in {out}.zip")
+    if options.device == "cpu":  # a rehearsal skips the tests that need a GPU
+        return int(any(outcome.status == FAILED for outcome in outcomes))
     return int(not verdict(outcomes)[0])
 
 

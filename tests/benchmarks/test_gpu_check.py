@@ -22,27 +22,47 @@ def outcomes(stages, seconds, logs):
 
 @pytest.mark.slow
 def test_a_rehearsal_on_the_cpu(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    assert gpu_check.main(["--device", "cpu", "--out", "out", "--time-scale", "5"]) == 0
-    with zipfile.ZipFile(tmp_path / "out.zip") as archive:
-        summary = archive.read("summary.md").decode()
-    assert summary.startswith("Verdict: passed.\n")
-    assert all(f"\n{group}\n\n| Case" in summary for group in GPU)
-    assert "Over TRL" in summary and "| quack | quack is not installed |" in summary
-    assert "best first, in copies: cpu " in summary
+    summaries = ""
+    for part in ("verdict", "rest"):
+        monkeypatch.chdir(tmp_path)
+        assert gpu_check.main([part, "--device", "cpu", "--out", "out", "--time-scale", "5"]) == 0
+        with zipfile.ZipFile(tmp_path / "out" / f"{part}.zip") as archive:
+            summaries += archive.read("summary.md").decode()
+    assert summaries.startswith("Verdict: NOT PASSED. tests-triton skipped, tests-cuda skipped.\n")
+    assert all(f"\n{group}\n\n| Case" in summaries for group in GPU)
+    assert "Over TRL" in summaries and "| quack | quack is not installed |" in summaries
+    assert "best first, in copies: cpu " in summaries
+
+
+def steps_of(device, out):
+    parts = gpu_check.stages(device, out).values()
+    return {step.name: step for part in parts for stage in part for step in stage.steps}
+
+
+def test_a_rehearsal_runs_the_tests_commands_of_a_gpu(tmp_path):
+    real, rehearsed = steps_of("cuda", tmp_path), steps_of("cpu", tmp_path)
+    for name in ("tests-triton", "tests-cuda", "conformance-triton", "conformance-cuda"):
+        assert rehearsed[name].command == real[name].command
 
 
 def test_on_a_gpu_the_verdict_comes_first_and_timings_run_alone(tmp_path):
-    plan = [[step.name for step in stage.steps] for stage in gpu_check.stages("cuda", tmp_path)]
-    assert plan[:5] == [
+    first, rest = (
+        [[step.name for step in stage.steps] for stage in part]
+        for part in gpu_check.stages("cuda", tmp_path).values()
+    )
+    assert first == [
         ["build-host"],
         ["tests-triton", "build-cuda"],
         ["tests-cuda"],
         ["warm-logits", "warm-head"],
         ["time-headline"],
     ]
-    assert all(len(names) == 1 for names in plan if names[0].startswith(("time", "tune")))
-    assert sum(stage.most_seconds for stage in gpu_check.stages("cuda", tmp_path)[:5]) < 540
+    assert all(len(names) == 1 for names in rest if names[0].startswith(("time", "tune")))
+
+
+def test_each_part_fits_its_deadline(tmp_path):
+    for part in gpu_check.stages("cuda", tmp_path).values():
+        assert sum(stage.most_seconds for stage in part) <= 540
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ def distillation(
 ):
     """Compute, differentiably and in the dtype of `logits`."""
     z, t = logits.movedim(dim, -1), teacher_logits.detach().to(logits).movedim(dim, -1)
-    counted = torch.ones(z.shape[:-1], dtype=torch.bool) if mask is None else mask.cpu()
+    counted = torch.ones_like(z[..., 0], dtype=torch.bool) if mask is None else mask.to(z.device)
     weight = torch.ones_like(z[..., 0]) if sample_weight is None else sample_weight.to(z)
     used = counted if weight.requires_grad else counted & (weight != 0)
     z, t = (torch.where(used[..., None], each, 0.0) for each in (z, t))
