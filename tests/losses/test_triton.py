@@ -54,18 +54,25 @@ def test_a_few_programs_mend_a_wrong_guess(small_gpu, loss):
     assert_same(grad, expected)
 
 
-def test_no_other_backend_is_offered_overwritten_logits(small_gpu, monkeypatch):
+def test_only_the_last_launch_overwrites_the_logits(small_gpu, monkeypatch):
+    """So after a launch that fails, another backend can still start again."""
     execute = small_gpu.backend.execute
 
-    def fail_to_add_up(name, *launch):
-        if name == "total":
+    def fail_at_last(name, *launch):
+        if name == "distillation":
             raise KernelError("invalid argument")
         execute(name, *launch)
 
-    monkeypatch.setattr(small_gpu.backend, "execute", fail_to_add_up)
-    problem = of_distillation.problem_of(small_gpu, *of_distillation.models((19, 10)))
+    problem = of_distillation.problem_of(small_gpu, *of_distillation.models((100, 10)))
+    of_distillation.step(small_gpu, problem)
+    assert [run.name for run in small_gpu.backend.kernels] == ["reset", "distillation"]
+    monkeypatch.setattr(small_gpu.backend, "execute", fail_at_last)
+    before = problem.logits.clone()
     with pytest.raises(KernelError):
-        of_distillation.step(small_gpu, problem)
-    with pytest.raises(RuntimeError, match="already overwritten") as raised:
         of_distillation.step(small_gpu, problem, grad=problem.logits)
-    assert raised.type is RuntimeError
+    assert_same(problem.logits, before)
+
+
+def test_a_program_adds_up_the_losses_of_several_tiles(small_gpu):
+    of_binary.check(small_gpu, torch.randn(150, 1000), torch.rand(150, 1000))
+    assert small_gpu.backend.kernels[-1].blocks == 64

@@ -23,7 +23,7 @@ from rjm_fast._backends.binary import BinaryOptions, BinaryProblem
 from rjm_fast._backends.distillation import DistillationOptions, DistillationProblem
 from rjm_fast._backends.interface import Extras, Launch, Stage, real_dtype
 from rjm_fast._backends.triton import TritonBackend, runners, tuning
-from rjm_fast._backends.triton.schedule import DeviceLimits
+from rjm_fast._backends.triton.signature import DeviceLimits
 
 from ..native import sass
 from ..problems import problem_of

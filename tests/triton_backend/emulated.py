@@ -12,7 +12,7 @@ import subprocess
 import sys
 
 from rjm_fast._backends.triton import TritonBackend
-from rjm_fast._backends.triton.schedule import DeviceLimits
+from rjm_fast._backends.triton.signature import DeviceLimits
 from rjm_fast._backends.triton.tuning import DEFAULT
 
 from ..native import builds

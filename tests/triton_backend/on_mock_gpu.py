@@ -10,7 +10,8 @@ import torch
 import rjm_fast
 from rjm_fast._backends.gpu import KernelError
 from rjm_fast._backends.interface import Extras
-from rjm_fast._backends.triton import launches, runners
+from rjm_fast._backends.triton import runners
+from rjm_fast._backends.triton.reduction import ResetSpec
 
 from ..problems import problem_of
 from . import mock_gpu
@@ -117,18 +118,10 @@ def test_a_failed_launch_says_whose_fault_it_is(set_variable, code, kind):
     assert raised.type is kind
 
 
-def test_launches_skip_the_python_wrapper_unless_it_has_work():
-    spec = launches.reduction_spec(False, 512, 32)
-    kernel = runners.compile_kernel("count", spec, runners.of_gpu(1)._target)
-    with torch.cuda.device(GPU):
-        assert runners._c_launcher(runners._load(kernel)).run is kernel.run.launch
-    kernel.metadata = kernel.metadata._replace(profile_scratch_size=8)
-    assert runners._c_launcher(kernel).run is kernel.run
-
-
-def test_the_mock_refuses_what_a_driver_would():
-    spec = launches.reduction_spec(False, 512, 32)
-    compiled_kernel = runners.compile_kernel("count", spec, runners.of_gpu(1)._target)
+def test_the_mock_refuses_what_a_driver_would(set_variable):
+    set_variable("argument_count", 0)  # it would copy as many as the last kernel had
+    spec = ResetSpec("fp32")
+    compiled_kernel = runners.compile_kernel("reset", spec, runners.of_gpu(1)._target)
 
     def zeros(types):
         return tuple(map(zeros, types)) if isinstance(types, tuple) else 0
@@ -159,7 +152,7 @@ def test_the_binary_and_distillation_losses():
     launched.clear()
     rjm_fast.binary_rjm_loss_with_logits(logits, other, pos_weight=other[0], backend="triton")
     rjm_fast.distillation_loss(logits, other, backend="triton")
-    assert launched == ["binary", "total", "distillation", "total"]
+    assert launched == ["reset", "binary", "reset", "distillation"]
     before = len(compiled)
     for rows in (1, 17, 299):
         leaf, mask = logits[:rows].requires_grad_(), torch.ones(rows, dtype=torch.bool)

@@ -35,7 +35,7 @@ def test_machine_code(target, tmp_path):
         if kernel in ("binary", "distillation"):
             assert report["loads_of_128_bits"] >= 2 and report["stores_of_128_bits"] >= 1, report
             assert all(report.get("fenced", [])), report
-        if kernel in ("binary", "distillation", "total"):
+        if kernel in ("binary", "distillation", "reset", "count"):
             continue
         if target == "sm_90" and kernel == "streamed" and report["workload"] in MOST_INSTRUCTIONS:
             assert report["registers"] <= 64, report
@@ -43,7 +43,7 @@ def test_machine_code(target, tmp_path):
             assert 10 < report["instructions_a_logit"] <= most
         if spec["logits_type"] == "bf16" and kernel != "partials":
             assert report["fenced"] and all(report["fenced"]), report
-        if WORKLOADS[report["workload"]].shape[1] > 1000 and kernel != "count":
+        if WORKLOADS[report["workload"]].shape[1] > 1000:
             # Every logit of a tile must go through one of these.
             size = 4 if spec["logits_type"] == "fp32" else 2
             vectors = spec["block"] * spec["rows"] * size // 16 // report["threads"]

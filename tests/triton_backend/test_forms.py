@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from rjm_fast._backends.triton import launches
+from rjm_fast._backends.triton import launches, scaling
 
 from ..conformance import test_contract, test_extremes, test_values
 from ..problems import problem_of
@@ -101,7 +101,7 @@ def test_smoothing_that_a_tensor_turns_on_and_off(small):
 
 def test_the_sums_over_rows_loop_and_are_shared_out(small, monkeypatch):
     monkeypatch.setattr(launches, "_ROWS_PER_COUNTER", 300)
-    monkeypatch.setattr(launches, "_REDUCTION_THREADS", 64)
+    monkeypatch.setattr(launches, "_COUNTER_THREADS", 64)
     logits, target, options = make_case((600, 3), options={"weight": True}, device=small.device)
     loss, grad = small.step(logits, target, **options)
     expected = expect(logits, target, **options)
@@ -117,7 +117,7 @@ def test_the_losses_of_more_tiles_than_one_step_adds(small):
 
 @pytest.mark.parametrize(("guess", "value"), [(1.0, 3.0), (0.0, -0.0), (torch.nan, 3.0)])
 def test_a_guess_that_cannot_stand(small, guess, value, monkeypatch):
-    monkeypatch.setattr(launches, "_IDLE_PROGRAMS_PER_PROCESSOR", 1)  # so that programs loop
+    monkeypatch.setattr(scaling, "_IDLE_PROGRAMS_PER_PROCESSOR", 1)  # so that programs loop
     logits, target, _ = CASES["streamed"].make(device=small.device)
     problem, grad = problem_of(logits, target), torch.full_like(logits, 7.0)
     state = small.backend.forward(problem).state

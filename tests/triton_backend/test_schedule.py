@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 
 from rjm_fast._backends.triton import tuning
 from rjm_fast._backends.triton.schedule import (
-    DeviceLimits,
     KernelForm,
     Layout,
     ScheduleKey,
     make_schedule,
 )
+from rjm_fast._backends.triton.signature import DeviceLimits
 
 from ..samples import DTYPES
 

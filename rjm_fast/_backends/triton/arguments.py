@@ -1,11 +1,4 @@
-"""What the kernels are given.
-
-Each record is filled three ways: with numbers and addresses for a launch, with type names for the
-signature, and with Triton's values inside a kernel. The types are declared here and never inferred
-from the values, so no size, stride or option value can cause a compilation. An absent tensor is
-address 0, and a tensor `x_at` takes the place of the number `x`. `SoftmaxLauncher.launch` gives the
-records that hold addresses as plain tuples, in the order of their fields here.
-"""
+"""What the kernels of the softmax loss are given. `signature.py` says how a record is filled."""
 
 from __future__ import annotations
 
@@ -17,9 +10,10 @@ import torch
 from torch import Tensor
 
 from ..interface import Options, Problem
-from .signature import AlignedPointer
+from .reduction import Reduction, reduction_types
+from .scaling import Scaling, scaling_types
+from .signature import AlignedPointer, number_and_address, real_name
 
-COUNT_SLOTS = 32  # programs that share the counting of a mean's denominator
 PARTIAL_PLANES = 14  # values in the partial of one split of a row
 
 _LOG2_E = math.log2(math.e)
@@ -80,12 +74,15 @@ def is_evenly_smoothed(problem: Problem) -> bool:
     return has_share and (q or 0.5) * math.log(classes) >= 0.25
 
 
-def reduction_spec(double: bool, threads: int, warp_size: int) -> Specialization:
-    """The count of targets is specialized only by its real type and its threads."""
-    fields: dict[str, Any] = dict.fromkeys(Specialization.__annotations__, 0)
-    fields.update(logits_type="fp64" if double else "fp32", probability_type="")
-    fields.update(warps=threads // warp_size, threads=threads)
-    return Specialization(**fields)
+@dataclasses.dataclass(frozen=True)
+class CountSpec:
+    real: str
+    threads: int
+    warps: int
+    registers: int = 0
+
+    def argument_types(self) -> CountArguments:
+        return CountArguments(_input_types(self.real, ""), reduction_types(self.real))
 
 
 class LossScalars(NamedTuple):
@@ -102,10 +99,6 @@ class LossScalars(NamedTuple):
     cap_decay_log2: Any
     keep: Any
     spread: Any
-
-
-def number_and_address(value: float | Tensor) -> tuple[float, int]:
-    return (0.0, value.data_ptr()) if isinstance(value, Tensor) else (value, 0)
 
 
 def loss_scalars(options: Options, class_total: int, double: bool) -> LossScalars:
@@ -150,23 +143,9 @@ class Inputs(NamedTuple):
     ignore_index: Any
 
 
-class Scaling(NamedTuple):
-    """What multiplies or divides a row's loss and gradient."""
-
-    sample_weight: Any
-    divisor: Any
-    divisor_at: Any
-    grad_output: Any
-    grad_output_at: Any
-    grad_output_stride: Any  # between rows: 0 or 1
-    guess: Any  # 0 if there is none, as a guess of 0 never counts
-    entropy_grad_output_at: Any  # one value a row
-
-
 class Outputs(NamedTuple):
     grad: View
     unreduced_loss: Any
-    loss: Any
     state: Any
     nll: Any
     prediction: Any
@@ -181,17 +160,6 @@ class Grid(NamedTuple):
     tiles: Any  # of rows
     splits: Any  # of each row's classes
     steps: Any  # blocks in a split
-    counters: Any  # programs that count the denominator; 0 if it is known
-    single_program: Any  # which then also counts and reduces
-
-
-class Workspace(NamedTuple):
-    """The memory that joins one launch to the next."""
-
-    finished: Any  # how many tiles have stored their loss
-    counts: Any  # COUNT_SLOTS shares of the denominator
-    tile_losses: Any
-    partials: Any  # (PARTIAL_PLANES, splits, rows)
 
 
 class KernelArguments(NamedTuple):
@@ -201,25 +169,28 @@ class KernelArguments(NamedTuple):
     outputs: Outputs
     scalars: LossScalars
     scaling: Scaling
+    grad_entropy: Any  # one value a row
     grid: Grid
-    workspace: Workspace
+    reduction: Reduction
+    partials: Any  # of split-K: (PARTIAL_PLANES, splits, rows)
 
 
-def _argument_types(spec: Specialization) -> KernelArguments:
-    real = "fp64" if spec.logits_type == "fp64" else "fp32"
-    reals = f"*{real}"
+class CountArguments(NamedTuple):
+    inputs: Inputs
+    reduction: Reduction
 
-    def view(element: str) -> View:
-        return View(AlignedPointer(f"*{element}"), "i64", "i64", "i64", "i64")
 
-    def real_types(fields: tuple[str, ...]) -> list[str]:
-        return [reals if name.endswith("_at") else real for name in fields]
+def _view_types(element: str) -> View:
+    return View(AlignedPointer(f"*{element}"), "i64", "i64", "i64", "i64")
 
-    inputs = Inputs(
-        view(spec.logits_type),
-        view(spec.probability_type or real),
+
+def _input_types(logits_type: str, probability_type: str) -> Inputs:
+    real = real_name(logits_type)
+    return Inputs(
+        logits=_view_types(logits_type),
+        probabilities=_view_types(probability_type or real),
         target="*i64",
-        weight=reals,
+        weight=f"*{real}",
         rows="i64",
         inner="i64",
         classes="i32",
@@ -227,13 +198,20 @@ def _argument_types(spec: Specialization) -> KernelArguments:
         class_total="i64",
         ignore_index="i64",
     )
+
+
+def _argument_types(spec: Specialization) -> KernelArguments:
+    real = real_name(spec.logits_type)
+    reals = f"*{real}"
     outputs = Outputs._make(reals for _ in Outputs._fields)
-    scaling = Scaling._make(real_types(Scaling._fields))
+    scalars = (reals if name.endswith("_at") else real for name in LossScalars._fields)
     return KernelArguments(
-        inputs,
-        outputs._replace(grad=view(spec.logits_type), prediction="*i64"),
-        LossScalars._make(real_types(LossScalars._fields)),
-        scaling._replace(sample_weight=reals, grad_output_stride="i32"),
-        Grid("i64", "i32", "i32", "i32", "i32"),
-        Workspace("*i32", reals, reals, reals),
+        inputs=_input_types(spec.logits_type, spec.probability_type),
+        outputs=outputs._replace(grad=_view_types(spec.logits_type), prediction="*i64"),
+        scalars=LossScalars._make(scalars),
+        scaling=scaling_types(real),
+        grad_entropy=reals,
+        grid=Grid(tiles="i64", splits="i32", steps="i32"),
+        reduction=reduction_types(real),
+        partials=reals,
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -14,11 +14,10 @@ from ..interface import Backend, Launcher
 from ..native import BackendUnavailableError
 from .binary import BinaryLauncher
 from .distillation import DistillationLauncher
-from .launches import SoftmaxLauncher, counting_kernel
+from .launches import SoftmaxLauncher
+from .reduction import ResetSpec
+from .signature import Runner
 from .tuning import DEFAULT, Tuning
-
-if TYPE_CHECKING:
-    from .runners import Runner
 
 # By `plan.loss`. Each takes the plan, a runner and the tuning, and has a method `launch`.
 _LAUNCHERS: dict[str, Callable[[Any, Runner, Tuning], Any]] = {
@@ -92,15 +91,15 @@ class TritonBackend(Backend):
         # Building one small kernel shows what only first use can: no C compiler or Python headers,
         # a cache that cannot be written, a driver too old for the code.
         try:
-            counting_kernel(self.runner(torch.device("cuda", index)), double=False)
+            self.runner(torch.device("cuda", index)).kernel("reset", ResetSpec("fp32"))
         except gpu.KernelError as error:
             return f"Triton cannot build a kernel for this GPU ({_last_line(error.__cause__)})"
         return None
 
     def runner(self, device: torch.device) -> Runner:
-        from . import runners
+        from .runners import InterpreterRunner, of_gpu
 
-        return runners.InterpreterRunner() if self._interprets else runners.of_gpu(device.index)
+        return InterpreterRunner() if self._interprets else of_gpu(device.index)
 
     def compile(self, plan: Any) -> Launcher:
         device = plan.device

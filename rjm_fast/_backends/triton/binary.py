@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from ..binary import BinaryPlan, Layout, Operands, Walk, layout_of, operands_of, walks_of
 from ..interface import Launch
-from .signature import VECTOR_BYTES, AlignedPointer
-from .tiling import MOST_LAYOUTS, TYPE_NAMES, TiledKernel, address_of, real_name, tiling_types
+from .scaling import scaling_of
+from .signature import TYPE_NAMES, VECTOR_BYTES, AlignedPointer, Runner, address_of, real_name
+from .tiling import MOST_LAYOUTS, TiledArguments, TiledKernel, tiled_types
 from .tuning import Tuning
 
-if TYPE_CHECKING:
-    from .runners import Runner
-
 _THREADS, _TILE = 128, 1024
+# Each program ends with an atomic, which costs as much as a tile. So it takes several.
+_PROGRAMS_PER_PROCESSOR = 64
 _INT32_END = 2**31
 
 
@@ -33,7 +33,6 @@ class Operand(NamedTuple):
 
 
 class BinaryArguments(NamedTuple):
-    tiling: Any
     count: Any
     logits: Operand
     target: Operand
@@ -70,11 +69,11 @@ class BinarySpec:
     index: str  # the type of an element's number and of its offsets
     warps: int
     tile: int = _TILE
-    registers: int = 0
+    registers: int = 80  # left alone, ptxas takes up to 128 and saves few instructions
 
-    def argument_types(self) -> BinaryArguments:
+    def argument_types(self) -> TiledArguments:
         operands = (getattr(self, name).argument_types(self.index) for name in Operands._fields)
-        return BinaryArguments(tiling_types(real_name(self.logits.element)), "i64", *operands)
+        return tiled_types(real_name(self.logits.element), BinaryArguments("i64", *operands))
 
 
 def _describe(walk: Walk | None, count: int, aligned: bool) -> tuple[OperandSpec, Any]:
@@ -102,7 +101,12 @@ class BinaryLauncher:
         aligned = tuple([address % VECTOR_BYTES == 0 for address in addresses])
         reduce = launch.problem.options.reduce
         kernel, count, dimensions = self._prepared(layout_of(operands), aligned, reduce)
-        kernel.launch(launch, count, *zip(addresses, dimensions, strict=True))
+        grad_output = launch.grad_output if operands.grad_outputs is None else 1.0
+        kernel.launch(
+            BinaryArguments(count, *map(Operand, addresses, dimensions)),
+            scaling_of(None, launch.problem.options.divisor, grad_output, launch.guess),
+            launch.loss if reduce else None,
+        )
 
     def _prepare(
         self, layout: Layout, aligned: tuple[bool, ...], reduce: bool
@@ -122,8 +126,6 @@ class BinaryLauncher:
         grad = grad if grad.element else OperandSpec(logits.element)
         warps = _THREADS // self._runner.limits.warp_size
         spec = BinarySpec(logits, target, weight, pos_weight, outputs, losses, grad, index, warps)
-        return (
-            TiledKernel(self._runner, "binary", spec, real, -(-count // _TILE)),
-            count,
-            dimensions,
-        )
+        tiles = -(-count // _TILE)
+        programs = min(tiles, _PROGRAMS_PER_PROCESSOR * self._runner.limits.processors)
+        return TiledKernel(self._runner, "binary", spec, real, tiles, programs), count, dimensions

@@ -5,20 +5,25 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..distillation import DistillationOptions, DistillationPlan
 from ..interface import Launch
-from .arguments import number_and_address
-from .signature import VECTOR_BYTES, AlignedPointer
-from .tiling import MOST_LAYOUTS, TYPE_NAMES, TiledKernel, address_of, real_name, tiling_types
+from .scaling import scaling_of
+from .signature import (
+    TYPE_NAMES,
+    VECTOR_BYTES,
+    AlignedPointer,
+    Runner,
+    address_of,
+    number_and_address,
+    real_name,
+)
+from .tiling import MOST_LAYOUTS, TiledArguments, TiledKernel, tiled_types
 from .tuning import Tuning
-
-if TYPE_CHECKING:
-    from .runners import Runner
 
 _LOG2_E = math.log2(math.e)
 # These come from register counts, and have not been timed. Each of a thread's rows has some twenty
@@ -45,8 +50,6 @@ class ByRow(NamedTuple):
     """Contiguous tensors with one value a row."""
 
     mask: Any
-    sample_weight: Any
-    grad_outputs: Any
     losses: Any
     row_loss: Any
     entropy: Any
@@ -82,7 +85,6 @@ class Scalars(NamedTuple):
 
 
 class DistillationArguments(NamedTuple):
-    tiling: Any
     shape: Shape
     logits: Logits
     teacher_logits: Logits
@@ -111,7 +113,7 @@ class DistillationSpec:
     warps: int
     registers: int = 0
 
-    def argument_types(self) -> DistillationArguments:
+    def argument_types(self) -> TiledArguments:
         real = real_name(self.logits_type)
         reals, pointer = f"*{real}", AlignedPointer if self.vector > 1 else str
 
@@ -119,18 +121,18 @@ class DistillationSpec:
             return Logits(pointer(f"*{element}"), "i64", "i64", "i64")
 
         levels, mixture = Levels(real, real), Mixture._make(real for _ in Mixture._fields)
-        return DistillationArguments(
-            tiling_types(real),
+        own = DistillationArguments(
             Shape("i64", "i32", "i64"),
             logits(self.logits_type),
             logits(self.teacher_type),
             logits(self.logits_type),
-            ByRow("*u8", reals, reals, reals, reals, reals),
+            ByRow("*u8", reals, reals, reals),
             real,
             real,
             reals,
             Scalars(levels, levels, real, real, mixture),
         )
+        return tiled_types(real, own)
 
 
 def _mixture(beta: float, double: bool) -> Mixture:
@@ -169,7 +171,7 @@ class DistillationLauncher:
 
     def launch(self, launch: Launch) -> None:
         logits, teacher_logits, options, mask, sample_weight = launch.problem
-        grad, grad_output = launch.grad, launch.grad_output
+        grad = launch.grad
         addresses = logits.data_ptr(), teacher_logits.data_ptr(), address_of(grad)
         kernel, shape, (of_logits, of_teacher, of_grad) = self._prepared(
             logits.shape,
@@ -180,23 +182,26 @@ class DistillationLauncher:
             options.teacher_softcap > 0,
             launch.entropy is not None,
         )
-        varies = isinstance(grad_output, Tensor) and grad_output.dim() > 0
-        by_row: Any = mask, sample_weight, grad_output if varies else None
-        results = None if options.reduce else launch.loss, launch.row_loss, launch.entropy
         q, q_at = number_and_address(options.q)
         double = self._plan.dtype is torch.float64
-        kernel.launch(
-            launch,
-            shape,
-            (addresses[0], *of_logits),
-            (addresses[1], *of_teacher),
-            (addresses[2], *of_grad),
-            tuple(map(address_of, (*by_row, *results))),
-            q,
-            1.0 - q,
-            q_at,
-            _scalars(options.jsd_beta, options.temperature, options[5:], double),
+        own = DistillationArguments(
+            shape=shape,
+            logits=Logits(addresses[0], *of_logits),
+            teacher_logits=Logits(addresses[1], *of_teacher),
+            grad=Logits(addresses[2], *of_grad),
+            by_row=ByRow(
+                mask=address_of(mask),
+                losses=0 if options.reduce else address_of(launch.loss),
+                row_loss=address_of(launch.row_loss),
+                entropy=address_of(launch.entropy),
+            ),
+            q=q,
+            q_rest=1.0 - q,
+            q_at=q_at,
+            scalars=_scalars(options.jsd_beta, options.temperature, options[5:], double),
         )
+        scaling = scaling_of(sample_weight, options.divisor, launch.grad_output, launch.guess)
+        kernel.launch(own, scaling, launch.loss if options.reduce else None)
 
     def _prepare(
         self,
@@ -240,5 +245,5 @@ class DistillationLauncher:
             tiles = shape.outer * -(-shape.inner // rows)
         else:
             tiles = -(-shape.outer * shape.inner // rows)
-        kernel = TiledKernel(self._runner, "distillation", spec, real_name(types[0]), tiles)
+        kernel = TiledKernel(self._runner, "distillation", spec, real_name(types[0]), tiles, tiles)
         return kernel, shape, strides

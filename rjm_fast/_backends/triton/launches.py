@@ -3,47 +3,41 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..interface import Launch, Options, Plan, Stage, real_dtype
 from .arguments import (
-    COUNT_SLOTS,
     PARTIAL_PLANES,
+    CountArguments,
+    CountSpec,
     Grid,
+    Inputs,
+    KernelArguments,
     LossScalars,
+    Outputs,
+    View,
     is_evenly_smoothed,
     loss_scalars,
-    number_and_address,
-    reduction_spec,
 )
+from .reduction import COUNT_SLOTS, new_workspace, reduction_of
+from .scaling import most_programs, scaling_of
 from .schedule import KernelForm, Layout, ScheduleKey, make_schedule
-from .signature import VECTOR_BYTES, Kernel
+from .signature import TYPE_NAMES, VECTOR_BYTES, Kernel, Runner, address_of
 from .tuning import Tuning
 
-if TYPE_CHECKING:
-    from .runners import Runner
-
 _ROWS_PER_COUNTER = 4096
-_REDUCTION_THREADS = 512
-# A backward that may have nothing to do starts only so many programs, which then loop.
-_IDLE_PROGRAMS_PER_PROCESSOR = 16
-_MAX_PROGRAMS = 1 << 21  # AMD numbers a grid's threads in 32 bits
+_COUNTER_THREADS = 512
 _MOST_LAYOUTS = 1024
-_NO_VIEW = (0, 0, 0, 0, 0)
-_NO_WORKSPACE = (0, 0, 0, 0)
-
-
-def counting_kernel(runner: Runner, double: bool) -> Kernel:
-    spec = reduction_spec(double, _REDUCTION_THREADS, runner.limits.warp_size)
-    return runner.kernel("count", spec)
+_NO_VIEW = View(0, 0, 0, 0, 0)
 
 
 class _Prepared(NamedTuple):
     """What is the same for all launches of one plan, shape and layout."""
 
+    counting: Kernel | None  # runs first
     kernels: tuple[tuple[Kernel, int], ...]  # each with its number of programs
     # What follows the base in each View, or None for a tensor that is absent.
     logits: tuple[int, ...]
@@ -53,12 +47,9 @@ class _Prepared(NamedTuple):
     inner: int
     classes: int
     grid: Grid
-    workspace_size: int  # in reals
-
-
-# The options and the number of classes, then what a launch takes from them: the end of `Inputs`,
-# the scalars, and the divisor with its address.
-_ReadOptions = tuple[Options, int, tuple[int, int, int], LossScalars, float | None, int]
+    counters: int
+    has_workspace: bool
+    partials_size: int
 
 
 class SoftmaxLauncher:
@@ -70,11 +61,9 @@ class SoftmaxLauncher:
         self._double = plan.dtype is torch.float64
         self._reduces = plan.reduce and plan.stage in (Stage.FORWARD, Stage.STEP)
         self._prepared: dict[Hashable, _Prepared] = {}
-        self._counter: Kernel | None = None
-        self._last_options: _ReadOptions | tuple[None] = (None,)
+        self._last_scalars: tuple[Options, int, LossScalars] | None = None
 
     def launch(self, launch: Launch) -> None:
-        """Every call comes through here, so it is flat, and builds no NamedTuple."""
         logits, target, weight, options, sample_weight = launch.problem
         grad, grad_output, guess = launch.grad, launch.grad_output, launch.guess
         logits_at, target_at = logits.data_ptr(), target.data_ptr()
@@ -96,70 +85,65 @@ class SoftmaxLauncher:
             if len(self._prepared) >= _MOST_LAYOUTS:
                 self._prepared.clear()
             prepared = self._prepared[key] = self._prepare(launch)
-        kernels, of_logits, of_target, of_grad, rows, inner, classes, grid, size = prepared
-
-        read: Any = self._last_options
-        if read[0] is not options or read[1] != classes:
-            read = self._read_options(options, classes)
-        _, _, class_numbers, scalars, divisor, divisor_at = read
-        inputs = (
-            (logits_at & -VECTOR_BYTES, *of_logits),
-            _NO_VIEW if of_target is None else (target_at & -VECTOR_BYTES, *of_target),
-            target_at,
-            0 if weight is None else weight.data_ptr(),
-            rows,
-            inner,
-            classes,
-            *class_numbers,
+        rows, grid, class_total = (
+            prepared.rows,
+            prepared.grid,
+            options.class_total or prepared.classes,
         )
-        loss_at = 0 if launch.loss is None else launch.loss.data_ptr()
-        outputs = (
-            _NO_VIEW if of_grad is None else (grad_at & -VECTOR_BYTES, *of_grad),
-            0 if options.reduce else loss_at,
-            loss_at if options.reduce else 0,
-            0 if launch.state is None else launch.state.data_ptr(),
-            0 if launch.nll is None else launch.nll.data_ptr(),
-            0 if launch.prediction is None else launch.prediction.data_ptr(),
-            0 if launch.entropy is None else launch.entropy.data_ptr(),
-            0 if launch.row_loss is None else launch.row_loss.data_ptr(),
-            0 if launch.sums is None else launch.sums.data_ptr(),
+        inputs = Inputs(
+            logits=_view(logits_at, prepared.logits),
+            probabilities=_view(target_at, prepared.probabilities),
+            target=target_at,
+            weight=address_of(weight),
+            rows=rows,
+            inner=prepared.inner,
+            classes=prepared.classes,
+            class_start=options.class_start,
+            class_total=class_total,
+            ignore_index=options.ignore_index,
         )
-        scale, scale_at = number_and_address(grad_output)
-        scaling = (
-            0 if sample_weight is None else sample_weight.data_ptr(),
-            # Probability targets count every row; index targets are counted by a kernel.
-            float(rows) if divisor is None else divisor,
-            divisor_at,
-            scale,
-            scale_at,
-            1 if scale_at and grad_output.dim() else 0,  # type: ignore[union-attr]
-            guess or 0.0,
-            0 if launch.entropy_grad_output is None else launch.entropy_grad_output.data_ptr(),
+        outputs = Outputs(
+            grad=_view(grad_at, prepared.grad),
+            unreduced_loss=0 if options.reduce else address_of(launch.loss),
+            state=address_of(launch.state),
+            nll=address_of(launch.nll),
+            prediction=address_of(launch.prediction),
+            entropy=address_of(launch.entropy),
+            row_loss=address_of(launch.row_loss),
+            sums=address_of(launch.sums),
         )
-        workspace = _NO_WORKSPACE
-        if size:
-            # Torch's allocator reuses it in stream order, and knows about graph capture.
-            memory = logits.new_empty(size, dtype=self._real)
-            first, step = memory.data_ptr(), self._real.itemsize
-            losses = first + (COUNT_SLOTS + 1) * step
-            partials = losses + grid.tiles * step
-            workspace = first, first + step, losses if self._reduces else 0, partials
-        args = inputs, outputs, scalars, scaling, grid, workspace
-        for kernel, programs in kernels:
+        loss = launch.loss if self._reduces else None
+        workspace = partials = None
+        if loss is not None and prepared.has_workspace:
+            workspace = new_workspace(loss, grid.tiles)
+        if prepared.partials_size:
+            partials = logits.new_empty(prepared.partials_size, dtype=self._real)
+        reduction = reduction_of(loss, workspace, grid.tiles, prepared.counters)
+        # Probability targets count every row; index targets are counted by a kernel.
+        divisor = float(rows) if options.divisor is None else options.divisor
+        args = KernelArguments(
+            inputs=inputs,
+            outputs=outputs,
+            scalars=self._scalars(options, class_total),
+            scaling=scaling_of(sample_weight, divisor, grad_output, guess),
+            grad_entropy=address_of(launch.entropy_grad_output),
+            grid=grid,
+            reduction=reduction,
+            partials=address_of(partials),
+        )
+        if prepared.counting is not None:
+            prepared.counting(max(prepared.counters, 1), CountArguments(inputs, reduction))
+        for kernel, programs in prepared.kernels:
             kernel(programs, args)
 
-    def _read_options(self, options: Options, classes: int) -> _ReadOptions:
-        total, divisor = options.class_total or classes, options.divisor
-        read: Any = (
-            options,
-            classes,
-            (options.class_start, total, options.ignore_index),
-            loss_scalars(options, total, self._double),
-            *((None, 0) if divisor is None else number_and_address(divisor)),
-        )
-        if not (read[3].q_at or read[3].ce_weight_at or read[5]):  # a tensor's address may change
-            self._last_options = read
-        return read
+    def _scalars(self, options: Options, class_total: int) -> LossScalars:
+        last = self._last_scalars
+        if last is not None and last[0] is options and last[1] == class_total:
+            return last[2]
+        scalars = loss_scalars(options, class_total, self._double)
+        if not (scalars.q_at or scalars.ce_weight_at):  # a tensor's address may change
+            self._last_scalars = options, class_total, scalars
+        return scalars
 
     def _schedule_key(self, launch: Launch) -> ScheduleKey:
         plan, problem = self._plan, launch.problem
@@ -193,24 +177,24 @@ class SoftmaxLauncher:
         row_kernel, rows = runner.kernel(form.name.lower(), spec), key.outer * key.inner
         counts = self._reduces and self._indexed and launch.problem.options.divisor is None
         counters = min(-(-rows // _ROWS_PER_COUNTER), COUNT_SLOTS) if counts else 0
-        single_program, workspace_size = False, 0
+        counting, has_workspace, partials_size = None, self._reduces, 0
         if form is KernelForm.BACKWARD:
-            most = _MAX_PROGRAMS
-            if launch.guess is not None:
-                most = _IDLE_PROGRAMS_PER_PROCESSOR * runner.limits.processors
+            most = most_programs(runner.limits, launch.guess is not None)
             kernels = [(row_kernel, min(tiles * splits, most))]
-        elif form is not KernelForm.SPLIT_K and (tiles == 1 or not self._reduces):
-            kernels, single_program = [(row_kernel, tiles)], self._reduces
+        elif form is KernelForm.SPLIT_K:
+            partials_size = PARTIAL_PLANES * splits * rows
+            kernels = [
+                (runner.kernel("partials", spec), tiles * splits + counters),
+                (row_kernel, tiles if key.grad is None else tiles * splits),
+            ]
         else:
-            workspace_size = COUNT_SLOTS + 1 + tiles
-            if form is KernelForm.SPLIT_K:
-                kernels = [(runner.kernel("partials", spec), tiles * splits + counters)]
-                workspace_size += PARTIAL_PLANES * splits * rows
-            else:
-                self._counter = self._counter or counting_kernel(runner, self._double)
-                kernels = [(self._counter, max(counters, 1))]
-            kernels.append((row_kernel, tiles if key.grad is None else tiles * splits))
+            kernels, has_workspace = [(row_kernel, tiles)], self._reduces and tiles > 1
+            if has_workspace:
+                warps = _COUNTER_THREADS // runner.limits.warp_size
+                count_spec = CountSpec(TYPE_NAMES[self._real], _COUNTER_THREADS, warps)
+                counting = runner.kernel("count", count_spec)
         return _Prepared(
+            counting,
             tuple(kernels),
             key.logits[1:],
             key.probabilities and key.probabilities[1:],
@@ -218,9 +202,15 @@ class SoftmaxLauncher:
             rows,
             key.inner,
             key.classes,
-            Grid(tiles, splits, steps, counters, int(single_program)),
-            workspace_size,
+            Grid(tiles, splits, steps),
+            counters,
+            has_workspace,
+            partials_size,
         )
+
+
+def _view(address: int, layout: tuple[int, ...] | None) -> View:
+    return _NO_VIEW if layout is None else View(address & -VECTOR_BYTES, *layout)
 
 
 def _layout(tensor: Tensor) -> Layout:

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import abc
 import contextlib
-import copy
 import ctypes
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy
 import torch
@@ -17,8 +15,7 @@ import triton.language as tl
 
 from .. import gpu
 from .kernels import KERNELS
-from .schedule import DeviceLimits
-from .signature import VECTOR_BYTES, AlignedPointer, Kernel, Spec
+from .signature import VECTOR_BYTES, AlignedPointer, DeviceLimits, Kernel, Spec
 
 _REGISTER_FILE, _MOST_REGISTERS = 65536, 255  # of an NVIDIA multiprocessor, and of a thread
 
@@ -59,14 +56,6 @@ def compile_unspilled(name: str, spec: Spec, target: Any, spills: Callable[[Any]
     return kernel
 
 
-class Runner(abc.ABC):
-    limits: DeviceLimits
-
-    @abc.abstractmethod
-    def kernel(self, name: str, spec: Spec) -> Kernel:
-        """Return a kernel of `KERNELS`, ready to launch. It is compiled only once."""
-
-
 @contextlib.contextmanager
 def _building_on(index: int) -> Iterator[None]:
     with torch.cuda.device(index):
@@ -91,40 +80,7 @@ def _load(compiled: Any) -> Any:
     return compiled
 
 
-class _LaunchCall(NamedTuple):
-    """``run(*before, grid x, y, z, stream, *after, kernel's arguments)``"""
-
-    run: Callable[..., None]
-    before: tuple[Any, ...]
-    after: tuple[Any, ...]
-    nests: bool  # the kernel's arguments go in one tuple
-
-
-def _c_launcher(compiled: Any) -> _LaunchCall:
-    """Skip Triton's Python wrapper, which costs more than its launcher in C.
-
-    Versions and vendors order that one's arguments differently, so this watches the wrapper pass
-    on one call. The wrapper stays if it has work to do, such as a profiler's scratch memory.
-    """
-    # As Inductor calls it, without the metadata and two hooks for Triton's own profiler.
-    wrapper, fixed = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
-    plain = _LaunchCall(wrapper, (), fixed, nests=False)
-    metadata = compiled.metadata
-    needs = ("global_scratch_size", "profile_scratch_size", "instrumentation_mode")
-    if any(getattr(metadata, name, None) for name in needs) or not hasattr(wrapper, "launch"):
-        return plain
-    seen: list[Any] = []
-    watched, head, tail = copy.copy(wrapper), [3, 5, 7, object()], [object(), object()]
-    watched.launch = lambda *arguments: seen.extend(arguments)
-    watched(*head, *fixed, *tail)
-    nests = seen[-1] == tuple(tail)
-    start, end = seen.index(head[-1]) - 3, -1 if nests else -2
-    if seen[start : start + 4] != head or not (nests or seen[end:] == tail):
-        return plain
-    return _LaunchCall(wrapper.launch, tuple(seen[:start]), tuple(seen[start + 4 : end]), nests)
-
-
-class GpuRunner(Runner):
+class GpuRunner:
     """Loads kernels on one GPU, which must be current whenever they are launched."""
 
     def __init__(self, index: int) -> None:
@@ -147,13 +103,11 @@ class GpuRunner(Runner):
             compiled = _load(
                 compile_unspilled(name, spec, self._target, lambda x: _load(x).n_spills)
             )
-            run, before, after, nests = _c_launcher(compiled)
         index, current_stream = self._index, self._driver.get_current_stream
 
         def launch(programs: int, args: tuple[Any, ...]) -> None:
-            stream, given = current_stream(index), ((args, spec),) if nests else (args, spec)
             try:
-                run(*before, programs, 1, 1, stream, *after, *given)
+                compiled[programs, 1, 1](args, spec, stream=current_stream(index))
             except RuntimeError as error:
                 raise gpu.classified(error) from error
 
@@ -163,7 +117,7 @@ class GpuRunner(Runner):
 of_gpu = functools.cache(GpuRunner)
 
 
-class InterpreterRunner(Runner):
+class InterpreterRunner:
     limits = DeviceLimits(warp_size=32, processors=2)
 
     def kernel(self, name: str, spec: Spec) -> Kernel:

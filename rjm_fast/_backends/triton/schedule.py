@@ -10,15 +10,9 @@ from typing import NamedTuple
 import torch
 
 from .arguments import Specialization
-from .signature import VECTOR_BYTES
+from .signature import TYPE_NAMES, VECTOR_BYTES, DeviceLimits
 from .tuning import Tuning
 
-_TYPE_NAMES = {
-    torch.float16: "fp16",
-    torch.bfloat16: "bf16",
-    torch.float32: "fp32",
-    torch.float64: "fp64",
-}
 _MAX_THREADS = 1024
 _MAX_BLOCK = 32768  # the end of a row's last block must fit in 32 bits
 _MAX_STEPS = 64  # a longer chain of float32 additions would drift
@@ -26,11 +20,6 @@ _MIN_ACROSS_RUN = 32  # adjacent rows; fewer do not fill a warp
 _SECTOR_BYTES = 32
 _MAX_NARROW_BYTES = 64  # a thread reads so short a row by itself, through the L1 cache
 _MIN_PEELED_CLASSES = 128  # below this a row's edges would cost as much as its body
-
-
-class DeviceLimits(NamedTuple):
-    warp_size: int
-    processors: int
 
 
 class Layout(NamedTuple):
@@ -242,8 +231,8 @@ def _specialization(
         return 0 if across and common == 1 else common
 
     return Specialization(
-        logits_type=_TYPE_NAMES[logits.dtype],
-        probability_type="" if probabilities is None else _TYPE_NAMES[probabilities.dtype],
+        logits_type=TYPE_NAMES[logits.dtype],
+        probability_type="" if probabilities is None else TYPE_NAMES[probabilities.dtype],
         soft=key.soft,
         weighted=key.weighted,
         evenly_smoothed=key.evenly_smoothed,

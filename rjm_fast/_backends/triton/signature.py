@@ -1,16 +1,29 @@
-"""What a runner needs to know about a kernel, whichever loss it belongs to.
+"""What launchers and runners know of each other, whichever loss a kernel belongs to.
 
 A kernel is ``kernel(args, spec: tl.constexpr)``, and is listed in `kernels.KERNELS`. `args` is a
-NamedTuple, which may nest. A launch gives its values in the same order, in any kind of tuple:
-numbers, and addresses as integers.
+NamedTuple, which may nest. Such a record is filled three ways: with numbers and addresses for a
+launch, with type names for the signature, and with Triton's values inside a kernel. The types are
+declared and never inferred from the values, so no size, stride or option value can cause a
+compilation. An absent tensor is address 0, and a tensor `x_at` takes the place of the number `x`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
 
 VECTOR_BYTES = 16
+TYPE_NAMES = {
+    torch.float32: "fp32",
+    torch.float64: "fp64",
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.uint8: "u8",
+    torch.bool: "u8",
+}
 
 # Takes the number of programs and the values of `args`.
 Kernel = Callable[[int, tuple[Any, ...]], None]
@@ -32,3 +45,27 @@ class Spec(Protocol):
 
     def argument_types(self) -> tuple[Any, ...]:
         """Return `args` filled with Triton's names: "i32", "i64", "fp32", "fp64", "*bf16"..."""
+
+
+class DeviceLimits(NamedTuple):
+    warp_size: int
+    processors: int
+
+
+class Runner(Protocol):
+    limits: DeviceLimits
+
+    def kernel(self, name: str, spec: Spec) -> Kernel:
+        """Return a kernel of `KERNELS`, ready to launch. It is compiled only once."""
+
+
+def real_name(logits_type: str) -> str:
+    return "fp64" if logits_type == "fp64" else "fp32"
+
+
+def address_of(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def number_and_address(value: float | Tensor) -> tuple[float, int]:
+    return (0.0, value.data_ptr()) if isinstance(value, Tensor) else (value, 0)

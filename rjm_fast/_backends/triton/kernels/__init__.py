@@ -2,12 +2,12 @@
 
 from .backward import rjm_backward
 from .binary import rjm_binary
+from .counting import rjm_count
 from .distillation import rjm_distillation
 from .held import rjm_held
-from .reduction import rjm_count
+from .reduction import rjm_reset
 from .split_k import rjm_partials, rjm_split_k
 from .streamed import rjm_streamed
-from .tiling import rjm_total
 
 KERNELS = {
     "held": rjm_held,
@@ -18,5 +18,5 @@ KERNELS = {
     "count": rjm_count,
     "binary": rjm_binary,
     "distillation": rjm_distillation,
-    "total": rjm_total,
+    "reset": rjm_reset,
 }

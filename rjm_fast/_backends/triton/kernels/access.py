@@ -19,7 +19,6 @@ import triton
 import triton.language as tl
 
 from ..arguments import Inputs, View
-from .row_math import not_null
 
 
 class Rows(NamedTuple):
@@ -195,9 +194,3 @@ def store_tile(
     tl.debug_barrier()
     # A long row's gradient must not push its logits out of L2 before their second read.
     tl.store(pointers, tile, mask=mask, cache_modifier=".cs" if spec.column_partials else "")
-
-
-@triton.jit
-def store_rows(pointer: tl.tensor, plane: tl.tensor, rows: Rows, value: tl.tensor) -> None:
-    """Write one value a row, from element `plane` on, if the tensor is there."""
-    tl.store(pointer + plane + rows.number, value, mask=rows.exists & not_null(pointer))

@@ -2,7 +2,7 @@
 
 No class depends on another, so a program owns one block of a tile of rows at a time, and reads and
 writes each logit once. If the single step guessed this grad_output, it has already written the
-gradient. The kernel finds that out itself, since asking from the host would be a sync.
+gradient.
 """
 
 # mypy: disable-error-code="untyped-decorator"
@@ -12,15 +12,9 @@ import triton.language as tl
 
 from ..arguments import KernelArguments
 from .access import Rows, locate
-from .row_math import (
-    Constants,
-    RowGradient,
-    RowState,
-    make_constants,
-    number_or_tensor,
-    state_planes,
-)
-from .scaling import gradient_of, read_scales
+from .results import gradient_of
+from .row_math import Constants, RowGradient, RowState, make_constants, state_planes
+from .scaling import guess_was_wrong, read_scales
 from .streamed import write_split
 from .targets import targets_of
 
@@ -51,16 +45,14 @@ def _saved_gradient(
         entropy_scale=fourth,
         mean_below=fifth,
     )
-    scales = read_scales(rows, args.scaling, spec)
-    return gradient_of(state, inverse_divisor, pivot, counted, scales, c)
+    scales = read_scales(rows, args.scaling)
+    return gradient_of(state, inverse_divisor, pivot, counted, scales, rows, args, c, spec)
 
 
 @triton.jit
 def rjm_backward(args: KernelArguments, spec: tl.constexpr) -> None:
     inputs, outputs, scaling, grid = args.inputs, args.outputs, args.scaling, args.grid
-    grad_output = number_or_tensor(scaling.grad_output, scaling.grad_output_at)
-    # A guess of 0 never counts, as it may have the other sign.
-    if (scaling.guess == 0) | (scaling.guess != grad_output):
+    if guess_was_wrong(scaling):
         c = make_constants(args.scalars)
         inverse_divisor = tl.load(outputs.state + inputs.rows * state_planes(spec))
         item = tl.program_id(0).to(tl.int64)

@@ -9,8 +9,9 @@ import triton
 import triton.language as tl
 
 from ..binary import BinaryArguments, Operand
-from .row_math import not_null
-from .tiling import add_to_loss, as_real, read_scale
+from ..tiling import TiledArguments
+from .row_math import not_null, number_or_tensor
+from .tiling import as_real, for_each_tile
 
 LN_2, LOG2_E = tl.constexpr(math.log(2)), tl.constexpr(math.log2(math.e))
 # What ln 2 loses when it is rounded to each type.
@@ -65,16 +66,14 @@ def _inverse_root(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _do_tile(
-    tile: tl.tensor,
+def _do_elements(
     number: tl.tensor,
     inside: tl.tensor,
-    grad_output: tl.tensor,
-    inverse_divisor: tl.tensor,
+    factor: tl.tensor,
     args: BinaryArguments,
     spec: tl.constexpr,
-) -> None:
-    logit = as_real(_load(args.logits, number, inside, spec.logits.rank), grad_output)
+) -> tl.tensor:
+    logit = as_real(_load(args.logits, number, inside, spec.logits.rank), factor)
     target = _load(args.target, number, inside, spec.target.rank)
     positive = as_real(target, logit)
     # Narrowed first, a float64 target near 1 would be 1.
@@ -96,24 +95,28 @@ def _do_tile(
         loss, slope = loss * weight, slope * weight
     if spec.grad_outputs.element != "":
         slope *= _load(args.grad_outputs, number, inside, spec.grad_outputs.rank)
-    slope *= grad_output * inverse_divisor * 0.5
+    slope *= factor * 0.5
     _store(args.grad, number, inside, tl.where(leans_negative, -slope, slope), spec.grad.rank)
     if spec.losses.element != "":
         _store(args.losses, number, inside, loss, spec.losses.rank)
-    else:
-        add_to_loss(tile, tl.where(inside, loss, 0.0), args.tiling)
+    return tl.where(inside, loss, 0.0)
 
 
 @triton.jit
-def rjm_binary(args: BinaryArguments, spec: tl.constexpr) -> None:
-    grad_output, inverse_divisor, tile = read_scale(args.tiling)
-    while tile < args.tiling.tiles:
-        start = tile * spec.tile
-        number = (start.to(tl.int32) if spec.index == "i32" else start) + tl.arange(0, spec.tile)
-        # Only without a mask that varies does Triton load and store whole vectors.
-        if start + spec.tile <= args.count:
-            whole = tl.full((spec.tile,), 1, tl.int1)
-            _do_tile(tile, number, whole, grad_output, inverse_divisor, args, spec)
-        else:
-            _do_tile(tile, number, number < args.count, grad_output, inverse_divisor, args, spec)
-        tile += tl.num_programs(0)
+def _do_tile(
+    tile: tl.tensor, inverse_divisor: tl.tensor, args: TiledArguments, spec: tl.constexpr
+) -> tl.tensor:
+    grad_output = number_or_tensor(args.scaling.grad_output, args.scaling.grad_output_at)
+    factor, start = grad_output * inverse_divisor, tile * spec.tile
+    number = (start.to(tl.int32) if spec.index == "i32" else start) + tl.arange(0, spec.tile)
+    # Only without a mask that varies does Triton load and store whole vectors.
+    if start + spec.tile <= args.own.count:
+        losses = _do_elements(number, tl.full((spec.tile,), 1, tl.int1), factor, args.own, spec)
+    else:
+        losses = _do_elements(number, number < args.own.count, factor, args.own, spec)
+    return losses
+
+
+@triton.jit
+def rjm_binary(args: TiledArguments, spec: tl.constexpr) -> None:
+    for_each_tile(_do_tile, args, spec)

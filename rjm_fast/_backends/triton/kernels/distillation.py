@@ -17,10 +17,19 @@ import triton
 import triton.language as tl
 
 from ..distillation import DistillationArguments, Levels, Logits
+from ..tiling import TiledArguments
 from .access import rounded
 from .distillation_math import LN_2, ClassTerms, Divergence, class_terms, make_divergence
 from .row_math import MINUS_INFINITY, capped_level, log1p, not_null, product
-from .tiling import add_to_loss, as_real, read_scale
+from .scaling import (
+    gradient_factor,
+    load_rows,
+    needs_logits,
+    read_scales,
+    store_rows,
+    weighted_loss,
+)
+from .tiling import as_real, for_each_tile
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 
@@ -180,37 +189,22 @@ def _compare(
 
 
 @triton.jit
-def _by_row(pointer: tl.tensor, rows: Rows, absent: tl.constexpr) -> tl.tensor:
-    return tl.load(pointer + rows.number, rows.exists & not_null(pointer), absent)
-
-
-@triton.jit
-def _put(pointer: tl.tensor, rows: Rows, values: tl.tensor) -> None:
-    tl.store(pointer + rows.number, values, rows.exists & not_null(pointer))
-
-
-@triton.jit
 def _do_tile(
-    tile: tl.tensor,
-    grad_output: tl.tensor,
-    inverse_divisor: tl.tensor,
-    divergence: Divergence,
-    args: DistillationArguments,
-    spec: tl.constexpr,
-) -> None:
+    tile: tl.tensor, inverse_divisor: tl.tensor, tiled: TiledArguments, spec: tl.constexpr
+) -> tl.tensor:
+    args, divergence = tiled.own, make_divergence(tiled.own, spec)
     rows, by_row, has_grad = _locate(tile, args, spec), args.by_row, not_null(args.grad.base)
-    counted = rows.exists & (_by_row(by_row.mask, rows, 1) != 0)
-    weight = _by_row(by_row.sample_weight, rows, 1.0)
-    weighs = counted & (weight != 0)
-    wanted = tl.where(not_null(by_row.row_loss) | not_null(by_row.entropy), counted, weighs)
+    counted = rows.exists & (load_rows(by_row.mask, rows, 1) != 0)
+    has_extras = not_null(by_row.row_loss) | not_null(by_row.entropy)
+    wanted = needs_logits(counted, rows, tiled.scaling, has_extras)
     all_steps = (args.shape.classes - 1) // spec.block + 1
     steps = tl.where(tl.max(tl.where(wanted, 1.0, 0.0)) > 0, all_steps, 0)
 
     n = _normalize(steps, rows, wanted, args, spec)
     undefined = (n.student.others + n.teacher.others) * 0
-    factor = _by_row(by_row.grad_outputs, rows, 1.0) * grad_output * inverse_divisor * weight
-    factor = factor * args.scalars.chain + undefined
-    active = counted & (tl.where(inverse_divisor == 0, 0.0, weight) != 0)
+    scales = read_scales(rows, tiled.scaling)
+    factor, masked = gradient_factor(counted, scales, inverse_divisor)
+    factor, active = factor * args.scalars.chain + undefined, ~masked
 
     losses = tl.full((spec.rows, spec.block), 0, args.q.dtype)
     pulls, overlaps, surprise, step = losses, losses, losses, 0
@@ -234,17 +228,17 @@ def _do_tile(
 
     loss = _total(losses)
     loss = tl.where(loss < 0, 0.0, loss) + undefined
-    weighted = tl.where(weighs, loss * weight, 0.0)
-    _put(by_row.losses, rows, weighted)
-    _put(by_row.row_loss, rows, tl.where(counted, loss, 0.0))
+    weighted = weighted_loss(loss, counted, scales)
+    store_rows(by_row.losses, 0, rows, weighted)
+    store_rows(by_row.row_loss, 0, rows, tl.where(counted, loss, 0.0))
     if spec.with_entropy:
         entropy = _total(surprise) * LN_2 + n.student.others * 0
-        _put(by_row.entropy, rows, tl.where(counted, entropy, 0.0))
-    add_to_loss(tile, weighted, args.tiling)
+        store_rows(by_row.entropy, 0, rows, tl.where(counted, entropy, 0.0))
     if spec.divergence != "forward" and has_grad:
         _center_pulls(
             rows, active, factor, _total(pulls), _total(overlaps), n, divergence, args, spec
         )
+    return weighted
 
 
 @triton.jit
@@ -279,9 +273,5 @@ def _center_pulls(
 
 
 @triton.jit
-def rjm_distillation(args: DistillationArguments, spec: tl.constexpr) -> None:
-    grad_output, inverse_divisor, tile = read_scale(args.tiling)
-    divergence = make_divergence(args, spec)
-    while tile < args.tiling.tiles:
-        _do_tile(tile, grad_output, inverse_divisor, divergence, args, spec)
-        tile += tl.num_programs(0)
+def rjm_distillation(args: TiledArguments, spec: tl.constexpr) -> None:
+    for_each_tile(_do_tile, args, spec)

@@ -13,7 +13,7 @@ import triton.language as tl
 from ..arguments import KernelArguments
 from .access import locate
 from .online_softmax import accumulate, empty_partial
-from .reduction import add_up_losses
+from .reduction import add_up_parts
 from .results import finish_rows
 from .row_math import make_constants, not_null
 from .scaling import read_scales
@@ -30,7 +30,7 @@ def rjm_held(args: KernelArguments, spec: tl.constexpr) -> None:
     body = read_block(0, rows.exists, rows, args, spec)
     if spec.peeled:
         edges = read_edges(True, rows.exists, rows, args, spec)
-    scales = read_scales(rows, args.scaling, spec)
+    scales = read_scales(rows, args.scaling)
     targets = targets_of(rows, inputs, spec)
     c = make_constants(args.scalars)
     pivot_logit = read_pivot(targets, rows.exists, rows, inputs, spec)
@@ -44,4 +44,5 @@ def rjm_held(args: KernelArguments, spec: tl.constexpr) -> None:
         write_gradient(body, row, rows, grad, c, True, spec)
         if spec.peeled:
             write_gradient(edges, row, rows, grad, c, False, spec)
-    add_up_losses(True, args, spec)
+    if not spec.sums_only:
+        add_up_parts(True, args.scaling, args.reduction, spec.warps)

@@ -1,7 +1,7 @@
-"""The two sums over rows: a mean's denominator before the rows' kernel, and the loss at its end.
+"""Adds up the loss of every kernel, and divides it.
 
-Neither reads the logits. Each adds in a fixed order and in float64, so that millions of rows
-neither drift nor change bits between runs.
+The sum has a fixed order and is in float64, so that millions of rows neither drift nor change bits
+between runs.
 """
 
 # mypy: disable-error-code="untyped-decorator"
@@ -9,71 +9,64 @@ neither drift nor change bits between runs.
 import triton
 import triton.language as tl
 
-from .. import arguments
-from ..arguments import KernelArguments
+from ..reduction import COUNT_SLOTS, Reduction
+from ..scaling import Scaling
 from .row_math import not_null, number_or_tensor
-from .targets import counted_weight, read_targets
 
-COUNT_SLOTS = tl.constexpr(arguments.COUNT_SLOTS)
-
-
-@triton.jit
-def count_share(counter: tl.tensor, args: KernelArguments, spec: tl.constexpr) -> None:
-    inputs, grid = args.inputs, args.grid
-    size: tl.constexpr = 4 * spec.threads
-    total = tl.full((size,), 0, tl.float64)
-    start = counter.to(tl.int64) * size
-    while start < inputs.rows:
-        number = start + tl.arange(0, size)
-        targets = read_targets(number, number < inputs.rows, inputs)
-        total += counted_weight(targets, inputs).to(tl.float64)
-        start += grid.counters * size
-    tl.store(args.workspace.counts + counter, tl.sum(total))
+SLOTS = tl.constexpr(COUNT_SLOTS)
 
 
 @triton.jit
-def find_divisor(args: KernelArguments, spec: tl.constexpr) -> tl.tensor:
-    inputs, grid, scaling = args.inputs, args.grid, args.scaling
-    if grid.counters == 0:
+def read_divisor(scaling: Scaling, reduction: Reduction) -> tl.tensor:
+    """Return the one that was given, or that an earlier kernel has counted."""
+    if reduction.counters == 0:
         divisor = number_or_tensor(scaling.divisor, scaling.divisor_at)
-    elif grid.single_program != 0:
-        number = tl.arange(0, spec.rows)
-        divisor = tl.sum(counted_weight(read_targets(number, number < inputs.rows, inputs), inputs))
     else:
-        slot = tl.arange(0, COUNT_SLOTS)
-        counts = tl.load(args.workspace.counts + slot, mask=slot < grid.counters, other=0.0)
-        divisor = tl.sum(counts)
+        slot = tl.arange(0, SLOTS)
+        divisor = tl.sum(tl.load(reduction.counts + slot, slot < reduction.counters, 0.0))
     return divisor
 
 
 @triton.jit
-def divide(total: tl.tensor, divisor: tl.tensor) -> tl.tensor:
-    return tl.where(divisor == 0, float("nan"), total / divisor)
+def _divide(total: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+    return tl.where(divisor == 0, float("nan"), total / divisor.to(total.dtype))
 
 
 @triton.jit
-def rjm_count(args: KernelArguments, spec: tl.constexpr) -> None:
-    counter = tl.program_id(0)
-    tl.store(args.workspace.finished, 0, mask=counter == 0)
-    if counter < args.grid.counters:
-        count_share(counter, args, spec)
+def store_part(total: tl.tensor, part: tl.tensor, divisor: tl.tensor, reduction: Reduction) -> None:
+    """Store one program's part of the loss; or the loss, if there is no other program."""
+    if not_null(reduction.part_losses):
+        tl.store(reduction.part_losses + part, total)
+    else:
+        tl.store(reduction.loss, _divide(total, divisor))
 
 
 @triton.jit
-def add_up_losses(has_stored: tl.tensor, args: KernelArguments, spec: tl.constexpr) -> None:
-    """The last of the programs to store a tile's loss adds up all, which saves a launch."""
-    grid, workspace = args.grid, args.workspace
-    if not spec.sums_only and not_null(workspace.tile_losses) & has_stored:
-        # One thread stores a scalar and does an atomic, so this releases the tile's loss.
-        finished_earlier = tl.atomic_add(workspace.finished, 1, sem="acq_rel")
-        if finished_earlier == grid.tiles - 1:
-            size: tl.constexpr = 8 * spec.threads
+def add_up_parts(
+    has_stored: tl.tensor, scaling: Scaling, reduction: Reduction, warps: tl.constexpr
+) -> None:
+    """The last of the programs to store a part adds up all, which saves a launch."""
+    if not_null(reduction.part_losses) & has_stored:
+        # One thread stores a scalar and does an atomic, so this releases the part.
+        finished_earlier = tl.atomic_add(reduction.finished, 1, sem="acq_rel")
+        if finished_earlier == reduction.parts - 1:
+            size: tl.constexpr = 256 * warps
             total = tl.full((size,), 0, tl.float64)
             start = 0
-            while start < grid.tiles:
-                tile = start + tl.arange(0, size)
-                losses = tl.load(workspace.tile_losses + tile, mask=tile < grid.tiles, other=0.0)
+            while start < reduction.parts:
+                part = start + tl.arange(0, size)
+                losses = tl.load(reduction.part_losses + part, part < reduction.parts, 0.0)
                 total += losses.to(tl.float64)
                 start += size
-            divisor = find_divisor(args, spec).to(tl.float64)
-            tl.store(args.outputs.loss, divide(tl.sum(total), divisor))
+            tl.store(reduction.loss, _divide(tl.sum(total), read_divisor(scaling, reduction)))
+
+
+@triton.jit
+def reset(reduction: Reduction) -> None:
+    is_first = tl.program_id(0) == 0
+    tl.store(reduction.finished, 0, mask=is_first & not_null(reduction.finished))
+
+
+@triton.jit
+def rjm_reset(args: Reduction, spec: tl.constexpr) -> None:
+    reset(args)

@@ -6,23 +6,25 @@ import triton
 import triton.language as tl
 
 from ..arguments import KernelArguments
-from .access import Rows, store_rows
+from .access import Rows
+from .counting import find_divisor
 from .online_softmax import NO_RANK, Partial
-from .reduction import divide, find_divisor
+from .reduction import store_part
 from .row_math import (
     Constants,
     RowGradient,
+    RowState,
     Totals,
     completed,
     finish_row,
     level_of,
     not_null,
-    product,
+    scale_state,
     share_of,
     state_planes,
     with_pivot_weight,
 )
-from .scaling import RowScales, gradient_of
+from .scaling import RowScales, gradient_factor, inverse_of, store_rows, weighted_loss
 from .targets import Targets, counted_weight
 
 
@@ -42,13 +44,23 @@ def _write_sums(
 
 
 @triton.jit
-def _write_loss(
-    total: tl.tensor, divisor: tl.tensor, tile: tl.tensor, args: KernelArguments
-) -> None:
-    if args.grid.single_program != 0:
-        tl.store(args.outputs.loss, divide(total, divisor))
-    else:
-        tl.store(args.workspace.tile_losses + tile, total)
+def gradient_of(
+    state: RowState,
+    inverse_divisor: tl.tensor,
+    pivot: tl.tensor,
+    counted: tl.tensor,
+    scales: RowScales,
+    rows: Rows,
+    args: KernelArguments,
+    c: Constants,
+    spec: tl.constexpr,
+) -> RowGradient:
+    """The single step and backward both come through here, and so give the same bits."""
+    factor, masked = gradient_factor(counted, scales, inverse_divisor)
+    grad_entropy = factor  # unused without one
+    if spec.with_entropy_gradient:
+        grad_entropy = tl.load(args.grad_entropy + rows.number, rows.exists, 0.0)
+    return scale_state(state, factor, grad_entropy, pivot, masked, c)
 
 
 @triton.jit
@@ -84,7 +96,7 @@ def finish_rows(
         pivot_level = tl.where(targets.valid, pivot_level, float("nan"))
     finished, state = finish_row(top.level, pivot_level, t, c, spec)
     divisor = find_divisor(args, spec)
-    inverse = tl.where(divisor == 0, 0.0, 1 / divisor)
+    inverse = inverse_of(divisor)
 
     mine = Rows(rows.number, rows.exists & writes, rows.outer, rows.inner, rows.head, rows.body)
     if spec.predicts:
@@ -108,10 +120,10 @@ def finish_rows(
         tl.store(outputs.state + inputs.rows * planes, inverse, mask=(tile == 0) & writes)
         store_rows(outputs.row_loss, 0, mine, _zero_if_ignored(finished.loss, targets))
         # A weight of 0 masks any logits, but does not hide a target that is out of range.
-        loss = tl.where(targets.valid, product(scales.sample_weight, finished.loss), float("nan"))
-        loss = _zero_if_ignored(loss, targets)
+        loss = weighted_loss(finished.loss, targets.counted, scales)
+        loss = tl.where(targets.valid | ~targets.counted, loss, float("nan"))
         store_rows(outputs.unreduced_loss, 0, mine, loss)
         total = tl.sum(tl.sum(loss, 1), 0)
-        if not_null(outputs.loss) & writes:
-            _write_loss(total, divisor, tile, args)
-    return gradient_of(state, inverse, pivot, targets.counted, scales, c)
+        if not_null(args.reduction.loss) & writes:
+            store_part(total, tile, divisor, args.reduction)
+    return gradient_of(state, inverse, pivot, targets.counted, scales, rows, args, c, spec)

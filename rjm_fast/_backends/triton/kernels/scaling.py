@@ -1,4 +1,4 @@
-"""Reads what multiplies each row, and applies it to the row's state."""
+"""Masks, weights and divides the rows of every loss."""
 
 # mypy: disable-error-code="untyped-decorator"
 
@@ -7,47 +7,70 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..arguments import Scaling
-from .access import Rows
-from .row_math import Constants, RowGradient, RowState, not_null, scale_state
+from ..scaling import Scaling
+from .row_math import not_null, number_or_tensor, product
 
 
 class RowScales(NamedTuple):
     sample_weight: tl.tensor
     grad_output: tl.tensor
-    entropy_grad_output: tl.tensor  # read only if there is one
 
 
 @triton.jit
-def read_sample_weight(rows: Rows, scaling: Scaling) -> tl.tensor:
-    at = scaling.sample_weight
-    return tl.load(at + rows.number, mask=rows.exists & not_null(at), other=1.0)
+def load_rows(pointer: tl.tensor, rows: tl.tensor, absent: tl.constexpr) -> tl.tensor:
+    """Read one value a row, if the tensor is there. Any `rows` has a `number` and `exists`."""
+    return tl.load(pointer + rows.number, mask=rows.exists & not_null(pointer), other=absent)
 
 
 @triton.jit
-def read_scales(rows: Rows, scaling: Scaling, spec: tl.constexpr) -> RowScales:
+def store_rows(pointer: tl.tensor, plane: tl.tensor, rows: tl.tensor, value: tl.tensor) -> None:
+    """Write one value a row, from element `plane` on, if the tensor is there."""
+    tl.store(pointer + plane + rows.number, value, mask=rows.exists & not_null(pointer))
+
+
+@triton.jit
+def read_scales(rows: tl.tensor, scaling: Scaling) -> RowScales:
     grad_output = tl.load(
         scaling.grad_output_at + rows.number * scaling.grad_output_stride,
         mask=rows.exists & not_null(scaling.grad_output_at),
         other=scaling.grad_output,
     )
-    of_entropy = grad_output
-    if spec.with_entropy_gradient:
-        of_entropy = tl.load(scaling.entropy_grad_output_at + rows.number, rows.exists, 0.0)
-    return RowScales(read_sample_weight(rows, scaling), grad_output, of_entropy)
+    return RowScales(load_rows(scaling.sample_weight, rows, 1.0), grad_output)
 
 
 @triton.jit
-def gradient_of(
-    state: RowState,
-    inverse_divisor: tl.tensor,
-    pivot: tl.tensor,
-    counted: tl.tensor,
-    scales: RowScales,
-    c: Constants,
-) -> RowGradient:
-    """The single step and backward both come through here, and so give the same bits."""
-    factor = scales.grad_output * inverse_divisor * scales.sample_weight
+def guess_was_wrong(scaling: Scaling) -> tl.tensor:
+    """Whether the gradient is still to be written. Asking from the host would be a sync."""
+    grad_output = number_or_tensor(scaling.grad_output, scaling.grad_output_at)
+    # A guess of 0 never counts, as it may have the other sign.
+    return (scaling.guess == 0) | (scaling.guess != grad_output)
+
+
+@triton.jit
+def inverse_of(divisor: tl.tensor) -> tl.tensor:
+    """A divisor of 0 gives a gradient of 0."""
+    return tl.where(divisor == 0, 0.0, 1 / divisor)
+
+
+@triton.jit
+def needs_logits(
+    counted: tl.tensor, rows: tl.tensor, scaling: Scaling, has_extras: tl.tensor
+) -> tl.tensor:
+    """Whether an output depends on a row's logits. Extras come before the sample weight."""
+    weight = tl.where(has_extras, 1.0, load_rows(scaling.sample_weight, rows, 1.0))
+    return tl.where(counted, weight, 0.0) != 0
+
+
+@triton.jit
+def weighted_loss(loss: tl.tensor, counted: tl.tensor, scales: RowScales) -> tl.tensor:
+    return tl.where(counted, product(scales.sample_weight, loss), 0.0)
+
+
+@triton.jit
+def gradient_factor(
+    counted: tl.tensor, scales: RowScales, inverse_divisor: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return what multiplies a row's gradient, and whether that is 0 whatever the row holds."""
     # Not with `&`, which the interpreter cannot apply to a tensor and a comparison of two floats.
     masked = tl.where(inverse_divisor != 0, tl.where(counted, scales.sample_weight, 0.0), 0.0) == 0
-    return scale_state(state, factor, scales.entropy_grad_output, pivot, masked, c)
+    return scales.grad_output * inverse_divisor * scales.sample_weight, masked

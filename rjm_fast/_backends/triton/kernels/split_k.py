@@ -11,11 +11,11 @@ program waits for another.
 import triton
 import triton.language as tl
 
-from .. import arguments
-from ..arguments import KernelArguments
+from ..arguments import PARTIAL_PLANES, KernelArguments
 from .access import Rows, locate
+from .counting import count_share
 from .online_softmax import NO_RANK, Partial, RunningMax, combine, combine_columns, empty_partial
-from .reduction import add_up_losses, count_share
+from .reduction import add_up_parts, reset
 from .results import finish_rows
 from .row_math import (
     MINUS_INFINITY,
@@ -30,20 +30,20 @@ from .scaling import read_scales
 from .streamed import accumulate_split, rows_to_read, write_split
 from .targets import read_pivot, targets_of
 
-# The planes of `Workspace.partials` that follow the totals.
+# The planes of `KernelArguments.partials` that follow the totals.
 LOGIT_PLANE = tl.constexpr(len(Totals._fields))
 RANK_PLANE = tl.constexpr(len(Totals._fields) + 1)
-PIVOT_PLANE = tl.constexpr(arguments.PARTIAL_PLANES - 1)
+PIVOT_PLANE = tl.constexpr(PARTIAL_PLANES - 1)
 
 
 @triton.jit
 def rjm_partials(args: KernelArguments, spec: tl.constexpr) -> None:
     inputs, grid = args.inputs, args.grid
     # The first programs count the denominator, which saves a launch.
-    program = tl.program_id(0) - grid.counters
-    tl.store(args.workspace.finished, 0, mask=program == 0)
+    program = tl.program_id(0) - args.reduction.counters
+    reset(args.reduction)
     if program < 0:
-        count_share(tl.program_id(0), args, spec)
+        count_share(inputs, args.reduction, spec)
     else:
         split = program % grid.splits
         c = make_constants(args.scalars)
@@ -51,7 +51,7 @@ def rjm_partials(args: KernelArguments, spec: tl.constexpr) -> None:
         targets = targets_of(rows, inputs, spec)
         wanted = rows_to_read(targets, rows, args, spec)
         top, totals = accumulate_split(split, targets.pivot, wanted, rows, args, c, spec)
-        at = args.workspace.partials + split * inputs.rows + rows.number
+        at = args.partials + split * inputs.rows + rows.number
         plane = grid.splits * inputs.rows
         for k in tl.static_range(LOGIT_PLANE):
             if uses_total(spec, k):
@@ -75,7 +75,7 @@ def _combine_splits(rows: Rows, args: KernelArguments, c: Constants, spec: tl.co
     start = 0
     while start < splits:
         split = start + tl.arange(0, together)[None, :]
-        at = args.workspace.partials + split * size + rows.number
+        at = args.partials + split * size + rows.number
         mask = (split < splits) & rows.exists
         sums = (tl.load(at, mask=mask, other=0.0),)
         for k in tl.static_range(1, LOGIT_PLANE):
@@ -100,11 +100,12 @@ def rjm_split_k(args: KernelArguments, spec: tl.constexpr) -> None:
     c = make_constants(args.scalars)
     rows = locate(tile, inputs, spec)
     targets = targets_of(rows, inputs, spec)
-    at = args.workspace.partials + grid.splits * inputs.rows * PIVOT_PLANE + rows.number
+    at = args.partials + grid.splits * inputs.rows * PIVOT_PLANE + rows.number
     pivot_logit = tl.load(at, mask=rows.exists, other=0.0)
-    scales = read_scales(rows, args.scaling, spec)
+    scales = read_scales(rows, args.scaling)
     partial = _combine_splits(rows, args, c, spec)
     row = finish_rows(partial, pivot_logit, targets, scales, rows, tile, split == 0, args, c, spec)
     if not spec.sums_only and not_null(args.outputs.grad.base):
         write_split(split, row, rows, args, c, spec)
-    add_up_losses(split == 0, args, spec)
+    if not spec.sums_only:
+        add_up_parts(split == 0, args.scaling, args.reduction, spec.warps)

@@ -13,10 +13,10 @@ import triton.language as tl
 from ..arguments import KernelArguments
 from .access import Rows, locate
 from .online_softmax import Partial, accumulate, combine_columns, empty_partial
-from .reduction import add_up_losses
+from .reduction import add_up_parts
 from .results import finish_rows
 from .row_math import Constants, RowGradient, make_constants, not_null
-from .scaling import read_sample_weight, read_scales
+from .scaling import needs_logits, read_scales
 from .targets import Targets, read_pivot, targets_of
 from .tiles import fetch_logits, make_block, read_block, read_edges, write_gradient
 
@@ -36,9 +36,8 @@ def rows_to_read(
     """A row that has a program to itself is skipped if no output depends on its logits."""
     wanted = rows.exists
     if spec.column_partials and not spec.predicts:
-        weight = read_sample_weight(rows, args.scaling)
-        weight = tl.where(not_null(args.outputs.row_loss) | spec.with_moment, 1.0, weight)
-        wanted = tl.where(targets.counted, weight, 0.0) != 0
+        has_extras = not_null(args.outputs.row_loss) | spec.with_moment
+        wanted = needs_logits(targets.counted, rows, args.scaling, has_extras)
     return wanted
 
 
@@ -100,8 +99,9 @@ def rjm_streamed(args: KernelArguments, spec: tl.constexpr) -> None:
     wanted = rows_to_read(targets, rows, args, spec)
     pivot_logit = read_pivot(targets, wanted, rows, args.inputs, spec)
     partial = accumulate_split(split, targets.pivot, wanted, rows, args, c, spec)
-    scales = read_scales(rows, args.scaling, spec)  # only now: the loop has no registers to spare
+    scales = read_scales(rows, args.scaling)  # only now: the loop has no registers to spare
     row = finish_rows(partial, pivot_logit, targets, scales, rows, tile, True, args, c, spec)
     if not spec.sums_only and not_null(args.outputs.grad.base):
         write_split(split, row, rows, args, c, spec)
-    add_up_losses(True, args, spec)
+    if not spec.sums_only:
+        add_up_parts(True, args.scaling, args.reduction, spec.warps)
