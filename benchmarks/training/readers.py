@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import io
+import json
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from ..harness.arguments import InputError
 from .files import digest_tensors
 
 _GSM8K = "https://github.com/openai/grade-school-math"
+_LONGEST_CELL = 2**31 - 1  # the most that the csv module allows on every system
 
 
 def find(data: Path | None, folder: str, name: str, source: str) -> Path:
@@ -35,41 +37,69 @@ def text(path: Path) -> str:
     return io.StringIO(str(decoded), newline=None).read()
 
 
-def table(path: Path, required: list[str], optional: list[str]) -> pd.DataFrame:
-    """Return these columns of a CSV or JSON Lines file, as stripped strings."""
-    content = io.StringIO(text(path).strip("\n "))
-    if not content.getvalue():
+def _json_lines(path: Path) -> pd.DataFrame:
+    """Return the records by their lines' numbers, with each number in them as it is written."""
+    records = {}
+    for number, line in enumerate(text(path).split("\n"), 1):
+        if line.strip():
+            try:
+                record = json.loads(line, parse_int=str, parse_float=str)
+            except json.JSONDecodeError as error:
+                raise InputError(f"line {number} of {path} is not JSON: {error.msg}") from error
+            if not isinstance(record, dict):
+                raise InputError(f"line {number} of {path} is not a JSON object")
+            records[number] = record
+    return pd.DataFrame(list(records.values()), pd.Index(records, name="line"), dtype=object)
+
+
+def _separated_values(path: Path) -> pd.DataFrame:
+    """Return the rows that are not blank, numbered from the one below the header."""
+    content = text(path).strip("\n ")
+    if not content:
         raise InputError(f"{path} is empty")
+    csv.field_size_limit(_LONGEST_CELL)
     try:
-        if path.suffix == ".jsonl":
-            cells = pd.read_json(content, lines=True, dtype=False)
-        else:
-            # With a header, pandas would take a row's extra cell for an index. Only its Python
-            # engine refuses a stray quote, which would swallow the rows after it.
-            cells = pd.read_csv(
-                content, sep=None, header=None, engine="python", dtype=str, na_filter=False
-            )
-            cells = cells[1:].set_axis(cells.iloc[0], axis=1)
-    except (csv.Error, TypeError, ValueError) as error:
+        # With a header, pandas would take a row's extra cell for an index. Only its Python
+        # engine refuses a stray quote, which would swallow the rows after it.
+        cells = pd.read_csv(
+            io.StringIO(content), sep=None, header=None, engine="python", dtype=str, na_filter=False
+        ).fillna("")
+    except (csv.Error, ValueError) as error:
         raise InputError(
             f"cannot read {path}: {error}. Look for an unclosed quote, a separator outside "
             "quotes, or a line that is no row"
         ) from error
-    cells = cells.rename(columns=lambda name: str(name).strip().lower())
+    # Some programs quote the cells of a tab-separated file, and others leave a text's quotes bare.
+    swallowed = cells.map(lambda cell: "\t" in cell and "\n" in cell).any(axis=1)
+    if "\t" in content.partition("\n")[0] and swallowed.any():
+        raise InputError(
+            f"row {swallowed.idxmax()} of {path} opens a quote that a later line closes, so "
+            "several rows would become one. Save the file as CSV"
+        )
+    rows = cells[1:].set_axis(cells.iloc[0], axis=1).rename_axis("row")
+    return rows[rows.map(str.strip).ne("").any(axis=1)]
+
+
+def table(path: Path, required: list[str], optional: list[str]) -> pd.DataFrame:
+    """Return these columns of a CSV or JSON Lines file, as stripped strings."""
+    cells = _json_lines(path) if path.suffix == ".jsonl" else _separated_values(path)
+    if len(cells) == 0:
+        raise InputError(f"{path} has no rows")
+    cells = cells.rename(columns=lambda name: str(name).strip().lower()).fillna("")
     names = [name for name in cells.columns if name in required + optional]
     if not set(required) <= set(names) or len(set(names)) < len(names):
         raise InputError(
             f"{path} needs the columns {' and '.join(required)}, once each, and has "
             f"{list(cells.columns)}"
         )
-    cells = cells[names].fillna("").map(lambda cell: str(cell).strip()).reset_index(drop=True)
-    cells = cells[cells.ne("").any(axis=1)]
-    if cells.empty:
-        raise InputError(f"{path} has no rows")
     for name in names:
-        if (empty := cells[name].eq("")).any():
-            raise InputError(f"row {empty.idxmax() + 1} of {path} has no {name}")
-    return cells
+        for number, cell in cells[name].items():
+            place = f"{cells.index.name} {number} of {path}"
+            if not isinstance(cell, str):
+                raise InputError(f"the {name} in {place} is not a text or a number")
+            if not cell.strip():
+                raise InputError(f"{place} has no {name}")
+    return cells[names].map(str.strip)
 
 
 def problems(data: Path | None, split: str) -> list[tuple[str, str]]:

@@ -49,6 +49,8 @@ def test_a_table_as_people_save_it(tmp_path, content):
         (CSV.replace("NA", "N,A"), "in line 3, saw 4"),
         ("text,label\na, b,1\nc, d,2\n", "a separator outside quotes"),
         (CSV.replace("NA,1,1", "NA,1"), "row 2 of .* has no gt"),
+        ('text\tlabel\na\t0\n"I loved it\t1\nb\t0\nsize 27"\t0\n', "row 2 of .* opens a quote"),
+        ("text,label,note\na,0,\n,,b\n", "row 2 of .* has no text"),
         (CSV.replace("text", "words"), "needs the columns text and label"),
         (CSV.replace("gt", "Label"), "once each"),
         (CSV.encode("cp1252"), "save it as UTF-8"),
@@ -62,6 +64,20 @@ def test_a_bad_table_is_explained(tmp_path, content, message):
         texts.read(saved(tmp_path, "train.csv", content))
 
 
+@pytest.mark.parametrize("separator", ",\t")
+@pytest.mark.parametrize("text", ["long " * 40_000 + "text", "two,\nlines"], ids=["long", "lines"])
+def test_a_text_is_read_whole(tmp_path, separator, text):
+    path = saved(tmp_path, "train.csv", f'text{separator}label\n"{text}"{separator}1\n')
+    assert texts.read(path) == [(text, "1", "1")]
+
+
+def test_a_number_in_json_lines_stays_as_it_is_written(tmp_path):
+    answers = ["18", "2.5", "2.50", "12345678901234567890123"]
+    lines = [f'{{"question": "How\u2028many?", "answer": {answer}}}' for answer in answers]
+    saved(tmp_path, "train.jsonl", "\n".join(lines))
+    assert readers.problems(tmp_path, "train") == [("How\u2028many?", x) for x in answers]
+
+
 @pytest.mark.parametrize(
     "content", [JSON_LINES + "\n", JSON_LINES.replace("\n", "\r\n\r\n").encode("utf-8-sig")]
 )
@@ -73,8 +89,15 @@ def test_json_lines_as_people_save_them(tmp_path, content):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (JSON_LINES[:-3], "cannot read"),
-        (JSON_LINES + '{"question": "Why?"}', "row 3 of .* has no answer"),
+        (JSON_LINES[:-3], "line 2 of .* is not JSON"),
+        (JSON_LINES + "[1, 2]", "line 3 of .* is not a JSON object"),
+        (JSON_LINES + '\n{"question": "Why?"}', "line 4 of .* has no answer"),
+        (JSON_LINES + '{"question": "Why?", "answer": null}', "line 3 of .* has no answer"),
+        (JSON_LINES + '{"prompt": "Why?", "response": "So"}', "line 3 of .* has no question"),
+        (JSON_LINES + "{}", "line 3 of .* has no question"),
+        (JSON_LINES.replace("4", '["4"]'), "the answer in line 2 of .* is not a text or a number"),
+        (JSON_LINES.replace("4", "true"), "the answer in line 2"),
+        ("\n", "has no rows"),
         ('{"text": "1 + 1"}', "needs the columns question and answer"),
     ],
 )
