@@ -8,10 +8,10 @@ unexport PYTHONDONTWRITEBYTECODE
 
 NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.c')
 BUILD_INPUTS := $(filter csrc/%,$(NATIVE)) setup.py pyproject.toml $(wildcard buildsys/*.py)
-RJM_FAST_CUDA_WHEEL = $(or $(RJM_FAST_CUDA),1)
+KIND ?= $(if $(filter 0,$(RJM_FAST_CUDA)),cpu,cuda)
 TORCH ?= torch
 
-PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadgroup
+PYTEST := $(BIN)/python -m pytest -q -p no:benchmark -n auto --maxprocesses 8 --dist loadgroup
 
 .PHONY: demo test test-slow test-all lint format docs bench wheel gpu-check clean
 
@@ -48,12 +48,13 @@ docs: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.kernels $(ARGS)
 
-# A CUDA wheel, or with RJM_FAST_CUDA=0 a CPU one. TORCH lists the versions to try it with.
+# KIND is cuda, cpu or pure. TORCH lists the versions to try it with.
 wheel: $(VENV)/.packaging
 	rm -rf dist
-	RJM_FAST_CUDA=$(RJM_FAST_CUDA_WHEEL) $(BIN)/python -m build
-	$(BIN)/python -m tools.check_wheel dist/*.whl --torch $(TORCH) \
-		$(if $(filter 1,$(RJM_FAST_CUDA_WHEEL)),--cuda)
+	$(if $(filter cuda cpu pure,$(KIND)),,$(error KIND must be cuda, cpu or pure))
+	RJM_FAST_CUDA=$(if $(filter cuda,$(KIND)),1,0) RJM_FAST_PURE=$(if $(filter pure,$(KIND)),1,0) \
+		$(BIN)/python -m build
+	$(BIN)/python -m tools.check_wheel $(KIND) dist/*.whl --torch $(TORCH)
 
 # Offline, so in the current Python and not in .venv.
 gpu-check: PATH := $(subst $(abspath $(BIN)):,,$(PATH))

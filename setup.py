@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from pathlib import Path
 
@@ -12,14 +13,22 @@ sys.path.insert(0, str(Path(__file__).resolve().parent))
 
 from buildsys import cpu, cuda, host, toolchain
 
+PURE = os.environ.get("RJM_FAST_PURE") or "0"
+if PURE not in ("0", "1"):
+    raise SystemExit(f"error: RJM_FAST_PURE must be 0, 1 or unset, got {PURE!r}")
+if PURE == os.environ.get("RJM_FAST_CUDA") == "1":
+    raise SystemExit("error: RJM_FAST_CUDA=1 asks for the kernels that RJM_FAST_PURE=1 leaves out")
+
 COMPILER = toolchain.find_compiler()
 BUILDERS = {}
-if reason := toolchain.why_unusable(COMPILER):
+if PURE == "1":
+    print("rjm_fast is built as pure Python, without its C++ and CUDA kernels")
+elif reason := toolchain.why_unusable(COMPILER):
     print(f"warning: rjm_fast will use its PyTorch fallback, as {reason}", file=sys.stderr)
 else:
     BUILDERS["rjm_fast._host"] = host.build
     BUILDERS["rjm_fast._cpu_kernels"] = cpu.build
-if cuda.is_wanted(COMPILER):
+if PURE == "0" and cuda.is_wanted(COMPILER):
     BUILDERS["rjm_fast._cuda_kernels"] = cuda.build
 
 

@@ -15,6 +15,7 @@ def test_info_covers_every_backend(capsys):
     assert _cli.main(["info"]) == 0
     lines = {line.split()[0]: line for line in capsys.readouterr().out.splitlines() if line}
     assert CpuBackend().instruction_set in lines["cpu"]
+    assert not any("pure Python" in line for line in lines.values())
     for name in ("cpu", "triton", "cuda", "torch"):
         state = _backends.load(name)
         assert (f"off: {state}" if isinstance(state, str) else "on:") in lines[name]

@@ -1,4 +1,4 @@
-"""Installing without a compiler, and importing without the optional packages."""
+"""Installing as pure Python or without a compiler, and importing without the optional packages."""
 
 import os
 import shutil
@@ -9,6 +9,8 @@ import zipfile
 from pathlib import Path
 
 import pytest
+
+from tools.check_wheel import check_contents
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -26,17 +28,25 @@ with warnings.catch_warnings(record=True) as caught:
         loss = rjm_fast.RJMLoss()(torch.zeros(1, 4, requires_grad=True), torch.tensor([0]))
         loss.backward()
 print(rjm_fast.available_backends(), round(loss.item(), 4), len(caught), caught[0].message)
+from rjm_fast._cli import main
+main(["info"])
 """
 
 
-@pytest.fixture(scope="module")
-def built_without_a_compiler(tmp_path_factory):
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param({"RJM_FAST_PURE": "1"}, id="pure"),
+        pytest.param({"CXX": "no-such-compiler"}, id="no compiler", marks=pytest.mark.slow),
+    ],
+)
+def built_without_a_compiler(request, tmp_path_factory):
     source = tmp_path_factory.mktemp("source")
     for name in ("rjm_fast", "csrc", "buildsys"):
         shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("setup.py", "pyproject.toml", "MANIFEST.in", "README.md"):
         shutil.copy(ROOT / name, source)
-    environment = {**os.environ, "CXX": "no-such-compiler", "RJM_FAST_CUDA": ""}
+    environment = {**os.environ, "RJM_FAST_CUDA": "", **request.param}
     command = [sys.executable, "-m", "build", "--no-isolation"]
     subprocess.run(command, cwd=source, env=environment, check=True)
     return source / "dist"
@@ -54,9 +64,12 @@ def test_without_a_compiler_it_runs_on_the_fallback_and_warns_once(
     built_without_a_compiler, tmp_path
 ):
     (wheel,) = built_without_a_compiler.glob("*.whl")
+    check_contents(wheel, "pure")
+    with pytest.raises(SystemExit, match="lacks rjm_fast/_cpu_kernels"):
+        check_contents(wheel, "cpu")
     with zipfile.ZipFile(wheel) as archive:
-        assert "rjm_fast/py.typed" in archive.namelist()
         archive.extractall(tmp_path)
     output = subprocess.check_output([sys.executable, "-c", _USE], cwd=tmp_path, text=True)
     assert output.startswith("['torch'] 0.5 1 rjm_fast is using its slower PyTorch fallback")
     assert "the C++ kernel was not built" in output
+    assert "is pure Python: it lacks the C++ and CUDA kernels" in output

@@ -1,9 +1,10 @@
-"""Repairs a wheel with auditwheel, and tries it in a clean environment."""
+"""Checks what a wheel holds, gives it its manylinux name, and tries it in a clean environment."""
 
 from __future__ import annotations
 
 import argparse
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -12,6 +13,7 @@ import zipfile
 from pathlib import Path
 
 _FORBIDDEN_LIBRARIES = ("libtorch", "libc10", "libcuda")  # libcudart too
+_MODULES = {"pure": [], "cpu": ["_cpu_kernels"], "cuda": ["_cpu_kernels", "_cuda_kernels"]}
 
 
 def _repair(wheel: Path, folder: Path) -> Path:
@@ -22,23 +24,23 @@ def _repair(wheel: Path, folder: Path) -> Path:
     with tempfile.TemporaryDirectory() as scratch:
         subprocess.run([*auditwheel, "repair", "-w", scratch, str(wheel)], check=True, env=tools)
         (repaired,) = Path(scratch).iterdir()
-        folder.mkdir(exist_ok=True)
-        (folder / repaired.name).write_bytes(repaired.read_bytes())
-    return folder / repaired.name
+        return Path(shutil.copy(repaired, folder))
 
 
-def _check_contents(wheel: Path, with_cuda: bool) -> None:
+def check_contents(wheel: Path, kind: str) -> None:
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
-    wanted = ["rjm_fast/py.typed", "rjm_fast/_host", "rjm_fast/_cpu_kernels"]
-    wanted += ["rjm_fast/_cuda_kernels"] * with_cuda
+    wanted = [f"rjm_fast/{name}" for name in ("py.typed", "_backends/triton/", *_MODULES[kind])]
     if missing := [start for start in wanted if not any(n.startswith(start) for n in names)]:
         raise SystemExit(f"{wheel.name} lacks {', '.join(missing)}")
+    compiled = any(name.endswith(".so") for name in names)
+    if kind == "pure" and (compiled or not wheel.name.endswith("-py3-none-any.whl")):
+        raise SystemExit(f"{wheel.name} is not pure Python")
     if grafted := [n for n in names if Path(n).name.startswith(_FORBIDDEN_LIBRARIES)]:
         raise SystemExit(f"{wheel.name} depends on {', '.join(grafted)}")
 
 
-def _try_clean(wheel: Path, requirement: str) -> None:
+def _try_clean(wheel: Path, kind: str, requirement: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         venv.create(folder, with_pip=True)
         programs = Path(folder, "bin")
@@ -47,21 +49,24 @@ def _try_clean(wheel: Path, requirement: str) -> None:
         subprocess.run([programs / "rjm-fast", "info"], check=True, cwd=folder)
         checked = subprocess.check_output([programs / "rjm-fast", "check"], cwd=folder, text=True)
         print(checked)
-        if "cpu on cpu" not in checked:
-            raise SystemExit("the wheel's C++ kernel did not run")
+        backend = "torch" if kind == "pure" else "cpu"
+        if f"{backend} on cpu" not in checked:
+            raise SystemExit(f"the wheel's backend {backend!r} did not run")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kind", choices=_MODULES)
     parser.add_argument("wheel", type=Path)
-    parser.add_argument("--cuda", action="store_true", help="it must hold the CUDA kernels")
     parser.add_argument("--torch", nargs="+", default=["torch"], help="requirements to try it with")
     parser.add_argument("--out", type=Path, default=Path("wheelhouse"))
     arguments = parser.parse_args()
-    wheel = _repair(arguments.wheel, arguments.out).resolve()
-    _check_contents(wheel, arguments.cuda)
+    arguments.out.mkdir(exist_ok=True)
+    place = shutil.copy if arguments.kind == "pure" else _repair
+    wheel = Path(place(arguments.wheel, arguments.out)).resolve()
+    check_contents(wheel, arguments.kind)
     for requirement in arguments.torch:
-        _try_clean(wheel, requirement)
+        _try_clean(wheel, arguments.kind, requirement)
     print(f"{wheel} is ready")
 
 

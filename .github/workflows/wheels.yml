@@ -19,6 +19,16 @@ jobs:
           name: sdist
           path: dist/*.tar.gz
 
+  pure:
+    runs-on: ubuntu-24.04
+    steps:
+      - uses: actions/checkout@v4
+      - run: make wheel KIND=pure
+      - uses: actions/upload-artifact@v4
+        with:
+          name: pure
+          path: wheelhouse/*.whl
+
   cpu:
     strategy:
       fail-fast: false

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import importlib.util
 import json
 import math
 import sys
@@ -20,6 +21,12 @@ from . import measurement, self_check
 from .arguments import positive_integer, usable_device
 
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in self_check.DTYPES}
+_COMPILED_MODULES = ("rjm_fast._cpu_kernels", "rjm_fast._cuda_kernels")
+_PURE_PYTHON = """\
+This installation is pure Python: it lacks the C++ and CUDA kernels. A GPU has the Triton kernels,
+and a CPU only the slower PyTorch fallback. For the others, install a CPU or CUDA wheel, or build
+from source with a compiler.
+"""
 _COPIES_IN_A_BENCH = 5  # the logits, a fresh copy, and cross entropy's three
 
 
@@ -32,6 +39,8 @@ def _info(_: argparse.Namespace) -> int:
     stamp = measurement.stamp(torch.device("cpu"), backend="torch")
     print(", ".join(f"{name} {version}" for name, version in stamp["versions"].items()))
     print(f"{stamp['device']} ({stamp['system']})\n")
+    if not any(map(importlib.util.find_spec, _COMPILED_MODULES)):
+        print(_PURE_PYTHON)
     for name in _backends.LOADERS:
         backend = _backends.load(name)
         status = f"off: {backend}" if isinstance(backend, str) else f"on:  {backend.describe()}"
