@@ -122,7 +122,7 @@ def test_memory_beyond_the_logits(shape, inplace, gradients):
         return lambda: torch.autograd.grad(rjm_loss(logits, target, **options) / 4, logits)
 
     trial()()
-    used = measurement.peak_bytes(trial, leaf.device) / leaf.nbytes
+    used = measurement.weigh(trial, leaf.device)["peak_bytes"] / leaf.nbytes
     assert used == pytest.approx(gradients, abs=0.1)
 
 

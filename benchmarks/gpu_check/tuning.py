@@ -15,11 +15,11 @@ import rjm_fast
 from rjm_fast import _backends
 from rjm_fast._backends import cpu, cuda, triton
 from rjm_fast._backends.interface import Backend
+from rjm_fast._cli.measurement import Trial
 
 from ..harness import results, turns
 from ..harness.arguments import usable_device
 from ..harness.results import Run
-from ..harness.timing import Trial
 from ..kernels import tables, trials
 from ..kernels.cases import COPY, GPU, LOSS, OURS, Case
 

@@ -1,1 +1,1 @@
-"""What every benchmark and experiment shares: the timer, the result file, the cache and pages."""
+"""What every benchmark and experiment shares: the turns, the result file, the cache and pages."""

@@ -6,24 +6,12 @@ import argparse
 import contextlib
 from collections.abc import Iterator
 
-import torch
+from rjm_fast._cli.arguments import positive_integer as positive_integer
+from rjm_fast._cli.arguments import usable_device as usable_device
 
 
 class InputError(Exception):
     """A fault in what the user passed, whose message says what to do."""
-
-
-def positive_integer(text: str) -> int:
-    if text.isdecimal() and int(text):
-        return int(text)
-    raise argparse.ArgumentTypeError(f"expected a positive integer, got {text!r}")
-
-
-def usable_device(text: str) -> torch.device:
-    try:
-        return torch.zeros((), device=text).device
-    except Exception as error:  # its type depends on the device and on how torch was built
-        raise argparse.ArgumentTypeError(f"torch cannot use {text!r}: {summary(error)}") from error
 
 
 def summary(error: BaseException) -> str:

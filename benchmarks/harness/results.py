@@ -5,18 +5,14 @@ from __future__ import annotations
 import json
 import math
 import os
-import platform
-import re
-import time
 from collections.abc import Iterable
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import torch
 
-import rjm_fast
 from rjm_fast import _backends
+from rjm_fast._cli import measurement
 
 from . import earlier
 from .arguments import InputError
@@ -28,12 +24,6 @@ Run = dict[str, Any]
 Results = dict[str, Any]
 
 
-def processor(field: str = "model name") -> str:
-    info = Path("/proc/cpuinfo")
-    found = info.exists() and re.search(rf"^{field}\s*: (.*)", info.read_text(), re.MULTILINE)
-    return found[1] if found else platform.machine()
-
-
 def new(
     experiment: str,
     protocol: dict[str, Any],
@@ -42,18 +32,7 @@ def new(
     **fields: Any,
 ) -> Results:
     """Start a result. `libraries` are those beside torch that decide what its runs give."""
-    versions = {"rjm_fast": rjm_fast.__version__, "torch": str(torch.__version__)}
-    versions["python"] = platform.python_version()
-    machine = {
-        "date": time.strftime("%Y-%m-%d"),
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else processor(),
-        "device_type": device.type,
-        "threads": torch.get_num_threads(),
-        "cores": os.cpu_count(),
-        "backend": _backends.pick("auto", device).describe(),
-        "system": f"{platform.system()} {platform.machine()}",
-        "versions": versions | {name: metadata.version(name) for name in libraries},
-    }
+    machine = measurement.stamp(device, libraries=libraries)
     about = {"protocol": protocol, "backend": _backends.name_behind_auto(device)}
     lists: Results = {name: [] for name in LISTS}
     return dict(format=FORMAT, experiment=experiment, **fields, **about, machine=machine, **lists)

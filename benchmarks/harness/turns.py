@@ -17,8 +17,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from rjm_fast._cli.measurement import Trial, clock, time_call, time_loop, weigh
+
 from .arguments import summary
-from .timing import Trial, clock, time_call, weigh
 
 Maker = Callable[[], Trial]  # builds a contender's data; picklable, if it is to have a process
 Figures = dict[str, Any]
@@ -41,21 +42,14 @@ class Schedule(NamedTuple):
     weighed: bool = True
 
 
-def _loop(trial: Trial, device: torch.device, span: float) -> float:
-    end, seconds = clock(device) + span, [time_call(trial, device)]
-    while clock(device) < end:
-        seconds.append(time_call(trial, device))
-    return statistics.median(seconds)
-
-
 def _take_turn(trial: Trial, device: torch.device, span: float, warm: bool) -> float:
     """A warm heap grows for a dozen calls before its holes fit, so a turn that faults is redone."""
     deadline = clock(device) + _MOST_WARMING_SECONDS * warm
     if span:
-        _loop(trial, device, span)
+        time_loop(trial, device, span)
     while True:
         before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-        seconds = _loop(trial, device, span)
+        seconds = time_loop(trial, device, span)
         faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
         if faults <= _STRAY_FAULTS or clock(device) >= deadline:
             return seconds
@@ -119,7 +113,7 @@ def process(warm: bool = False) -> Executor:
 def compare(
     makers: Mapping[str, Maker], device: torch.device, schedule: Schedule
 ) -> dict[str, Figures]:
-    """Return each contender's median `seconds`, its `samples` and the figures of `timing.weigh`.
+    """Return each contender's median `seconds`, its `samples` and the figures of `weigh`.
 
     One that fails has only `not_timed`, the reason, and the others go on.
     """

@@ -8,10 +8,11 @@ import os
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from importlib import metadata
 from pathlib import Path
 
 import torch
+
+from rjm_fast._cli.measurement import processor
 
 from .. import report
 from ..harness import results
@@ -21,7 +22,7 @@ from . import sweep, trials
 from .cases import OURS, SUITES, Case
 from .tables import SWEEP
 
-_LIBRARIES = ("triton", "trl", "liger-kernel", "quack-kernels", "cut-cross-entropy")
+_LIBRARIES = ("transformers", "trl", "liger-kernel", "quack-kernels", "cut-cross-entropy")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -43,10 +44,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def _start(options: argparse.Namespace) -> Results:
     """Part of the suite goes into the stored result, if that is of this very set-up."""
-    installed = [name for name in _LIBRARIES if [*metadata.distributions(name=name)]]
-    libraries = installed if options.suite == "gpu" else ()
     protocol = {"suite": options.suite, "quick": options.quick}
-    new = results.new("kernels", protocol, options.device, libraries)
+    new = results.new("kernels", protocol, options.device, _LIBRARIES)
     if not ((options.groups or options.only) and options.json and options.json.is_file()):
         return new
     old = results.read(options.json)
@@ -95,7 +94,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.error(f"there is no group {unknown[0]!r}, only {', '.join(known)}")
     if options.pages and not options.json:
         parser.error("--pages needs --json, since pages quote stored figures")
-    if "bf16" not in results.processor("(?:flags|Features)") and not options.quick:
+    if "bf16" not in processor("(?:flags|Features)") and not options.quick:
         known = [name for name in known if name != "bfloat16-head"]  # emulated, it takes minutes
     if options.device.type == "cpu":
         os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # its pool would run beside the timings

@@ -11,7 +11,8 @@ from unittest import mock
 
 import torch
 
-from ..harness.timing import Trial
+from rjm_fast._cli.measurement import Trial
+
 from . import cases as c
 
 _PAIRS = 2

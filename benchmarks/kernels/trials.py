@@ -15,10 +15,10 @@ from torch import Tensor
 
 import rjm_fast
 from rjm_fast._backends import PREFERRED
+from rjm_fast._cli.measurement import Trial
 
 from ..harness import turns
 from ..harness.results import Run
-from ..harness.timing import Trial
 from . import cases as c
 from . import dpo
 from .contenders import loss_of

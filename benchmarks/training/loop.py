@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from tqdm import trange
 
 import rjm_fast
+from rjm_fast._cli.measurement import clock
 
-from ..harness.timing import clock
 from . import losses, summary
 
 CRITERIA: dict[str, nn.Module] = {"ce": nn.CrossEntropyLoss(), "rjm": rjm_fast.RJMLoss()}

@@ -13,7 +13,7 @@ def positive_integer(text: str) -> int:
 
 def usable_device(text: str) -> torch.device:
     try:
-        return torch.empty(0, device=text).device
+        return torch.zeros((), device=text).device
     except (AssertionError, ImportError, RuntimeError) as error:
         reason = str(error).splitlines()[0]
         raise argparse.ArgumentTypeError(f"torch cannot use {text!r} here: {reason}") from error

@@ -114,7 +114,7 @@ def _bench(arguments: argparse.Namespace) -> int:
     }
     trials = {name: functools.partial(trial, loss) for name, loss in losses.items()}
     seconds = measurement.time_interleaved(trials, device, arguments.rounds)
-    peaks = {name: measurement.peak_bytes(each, device) for name, each in trials.items()}
+    peaks = {name: measurement.weigh(x, device).get("peak_bytes") for name, x in trials.items()}
     if arguments.json:
         results = [{"name": n, "seconds": seconds[n], "peak_bytes": peaks[n]} for n in trials]
         case = {"shape": shape, "dtype": arguments.dtype}

@@ -8,15 +8,16 @@ import pytest
 import torch
 
 from benchmarks import report
-from benchmarks.harness import pages, timing, turns
+from benchmarks.harness import pages, turns
 from benchmarks.harness.arguments import InputError
 from benchmarks.kernels import trials
 from benchmarks.kernels.cases import LOSS, Case
+from rjm_fast._cli import measurement
 
 ROOT = Path(__file__).resolve().parents[2]
 CPU = torch.device("cpu")
 MIB = 2**20
-needs_linux = pytest.mark.skipif(not timing.HAS_GLIBC, reason="reads Linux's /proc")
+needs_linux = pytest.mark.skipif(not measurement.HAS_GLIBC, reason="reads Linux's /proc")
 
 
 def test_contenders_take_turns_and_a_broken_one_drops_out():
@@ -42,7 +43,7 @@ def test_each_has_a_process_whose_death_stops_no_other():
 
 @needs_linux
 def test_the_scale_tells_the_peak_from_what_is_held():
-    found = timing.weigh(lambda: lambda: torch.ones(12 * MIB)[: 4 * MIB].clone(), CPU)
+    found = measurement.weigh(lambda: lambda: torch.ones(12 * MIB)[: 4 * MIB].clone(), CPU)
     sizes = [found[name] / MIB for name in ("peak_bytes", "held_bytes", "result_bytes")]
     assert sizes == pytest.approx([64, 16, 16], abs=4)
 
@@ -51,7 +52,7 @@ def test_the_scale_tells_the_peak_from_what_is_held():
 def test_our_gradient_is_counted_at_every_call():
     trial = trials.trial_for("rjm_fast cpu", Case(LOSS, (256, 49152)), CPU)
     trial()(), trial()()
-    assert timing.weigh(trial, CPU)["peak_bytes"] / MIB == pytest.approx(48, abs=6)
+    assert measurement.weigh(trial, CPU)["peak_bytes"] / MIB == pytest.approx(48, abs=6)
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/performance.md"])

@@ -19,10 +19,10 @@ import torch
 from transformers import TrainerCallback
 
 import rjm_fast.hf
+from rjm_fast._cli.measurement import clock, weigh
 
 from ...harness.arguments import InputError, positive_integer
 from ...harness.cache import Recorder
-from ...harness.timing import clock, weigh
 from .. import command, readers
 
 SETUPS = ("full-float32", "full-bfloat16", "lora-float32", "lora-bfloat16", "lora+head-float32")
