@@ -455,7 +455,7 @@ def _step_by_kernel(
     if join:
         problem, backend = join(problem, backend)
     if out is None or not memory.is_readable("out", out):  # a subclass without memory gets a copy
-        grad, out = backend.new_gradient(problem.logits), None
+        grad, out = backend.empty_like(problem.logits), None
     else:
         grad = problem.logits if out is input else checks.as_rows(out)
     result = SOFTMAX.loss.new_result(problem, extras, positions, backend.needs_state)

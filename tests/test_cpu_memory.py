@@ -1,28 +1,29 @@
-"""A large gradient's memory is reused on a CPU, and nothing else about the tensor shows it."""
+"""A large tensor's memory is reused on a CPU, and its user sees no other tensor's data."""
 
 import concurrent.futures
 import copy
 import gc
 import io
-import os
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 import torch
 
-from rjm_fast import rjm_loss, rjm_loss_and_grad
+from rjm_fast import _cpu_kernels, rjm_loss, rjm_loss_and_grad
 from rjm_fast._backends import cpu_memory
-from rjm_fast._core import compat
+from rjm_fast._backends.cpu import CpuBackend
 
 from .reference import assert_close, expect
 from .samples import make_case
 from .subjects.subject import assert_same
 
-pytestmark = pytest.mark.skipif(torch.__version__ < "2.12", reason="older ones reuse nothing")
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
+CPU = torch.device("cpu")
 ROWS, CLASSES = 256, 4096  # 4 MiB, the smallest that is reused
 
 
@@ -50,7 +51,7 @@ def other_gradient(rows=ROWS):
 
 
 def spares():
-    return [spare.data_ptr() for spare in cpu_memory._spares]
+    return _cpu_kernels.spare_addresses()
 
 
 def test_the_next_gradient_takes_the_memory_of_the_last(case):
@@ -125,16 +126,13 @@ def test_autograd_still_adds_other_gradients_in_place(case):
     assert_same(leaf.grad, 2 * expected)
 
 
-def test_no_mode_sees_a_tensor_die():
-    class Recorder(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, function, types, args=(), kwargs=None):
-            seen.append(function)
-            return function(*args, **(kwargs or {}))
-
-    seen, grad = [], other_gradient()
-    with Recorder():
-        del grad
-    assert spares() and not seen
+def test_no_python_runs_when_a_tensor_is_freed():
+    """A signal's handler could run there, and its exception would be swallowed."""
+    calls, grad = [], other_gradient()
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code))
+    del grad
+    sys.setprofile(None)
+    assert spares() and not calls
 
 
 def _reloaded(grad):
@@ -143,34 +141,55 @@ def _reloaded(grad):
     return torch.load(io.BytesIO(file.getvalue()))
 
 
-def _freed_and_refilled(grad):
-    values = grad.clone()
-    grad.untyped_storage().resize_(0)
-    grad.untyped_storage().resize_(values.nbytes)
-    return grad.copy_(values)
-
-
 @pytest.mark.parametrize(
     "use",
     [
-        lambda grad: grad.resize_(3 * ROWS, CLASSES)[:ROWS],
-        _freed_and_refilled,
         torch.Tensor.share_memory_,
         lambda grad: torch.from_numpy(grad.numpy()),
         _reloaded,
         copy.deepcopy,
     ],
-    ids=["resize_", "storage.resize_", "share_memory_", "numpy", "save", "deepcopy"],
+    ids=["share_memory_", "numpy", "save", "deepcopy"],
 )
-def test_it_is_an_ordinary_tensor_and_so_is_the_next(case, use):
-    other_gradient(ROWS + 9)
-    result = use(gradient(*case[:2]))
+def test_a_gradient_in_a_larger_buffer_shows_only_itself(case, use):
+    address = other_gradient(ROWS + 200).data_ptr()
+    grad = gradient(*case[:2])
+    assert grad.data_ptr() == address
+    result = use(grad)
+    del grad
     other_gradient()
     assert_same(result, case[2])
-    del result
-    for storage in [other_gradient().untyped_storage() for _ in range(3)]:
-        assert type(storage) is torch.UntypedStorage
-        assert storage.resizable() and not storage.is_shared()
+    assert result.untyped_storage().nbytes() == result.nbytes
+
+
+LAYOUTS = {
+    "contiguous": lambda x: x,
+    "permuted": lambda x: x.permute(2, 0, 1),
+    "sliced": lambda x: x.permute(1, 2, 0)[:, 1:],
+    "expanded": lambda x: x[:1].expand(5, -1, -1),
+    "overlapping": lambda x: x.view(-1)[:2100].unfold(0, 1100, 1),
+    "small": lambda x: x[0, :3].t(),
+}
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_new_tensors_are_laid_out_as_torchs(layout, dtype):
+    tensor, backend = LAYOUTS[layout](torch.empty(4, 600, 1001)), CpuBackend()
+    like = torch.empty_like(tensor, dtype=dtype)
+    with torch.device("meta"):  # a default device must not matter
+        made = backend.empty_like(tensor, dtype), backend.empty(like.shape, like.dtype, CPU)
+    for ours, torchs in zip(made, (like, like.new_empty(like.shape)), strict=True):
+        assert (ours.shape, ours.stride()) == (torchs.shape, torchs.stride())
+        assert (ours.dtype, ours.device) == (torchs.dtype, CPU)
+        assert ours.untyped_storage().nbytes() == ours.nbytes
+    del made, ours
+    assert len(spares()) == 2 * (like.nbytes >= cpu_memory.REUSED_FROM_BYTES)
+
+
+def test_a_lack_of_memory_raises_as_torch_does():
+    with pytest.raises(RuntimeError, match="can't allocate memory"):
+        CpuBackend().empty((1 << 60,), torch.uint8, CPU)
 
 
 def test_changing_shapes_share_few_buffers():
@@ -184,18 +203,21 @@ def test_changing_shapes_share_few_buffers():
     assert len(spares()) == 3
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_the_system_may_reclaim_a_spare():
+@on_linux
+def test_the_system_may_reclaim_a_spare_once_it_has_been_idle():
     def reclaimable():
         status = Path("/proc/self/smaps_rollup").read_text()
         return int(re.search(r"LazyFree:\s*(\d+)", status)[1]) * 1024
 
-    grad = other_gradient(8 * ROWS)
-    before, size = reclaimable(), grad.nbytes
-    del grad
-    assert reclaimable() - before > 0.8 * size
-    grad = other_gradient(8 * ROWS)
-    assert reclaimable() - before < 0.1 * grad.nbytes
+    before = reclaimable()
+    for _ in range(2):
+        grad = other_gradient(8 * ROWS)
+        size, deadline = grad.nbytes, time.monotonic() + 60
+        assert reclaimable() - before < 0.1 * size
+        del grad
+        while reclaimable() - before < 0.8 * size:
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
 
 
 def test_threads_never_share_a_buffer(case):
@@ -209,35 +231,73 @@ def test_threads_never_share_a_buffer(case):
         assert all(pool.map(work, [1.0, 2.0, 4.0, 8.0]))
 
 
-def test_a_torch_that_cannot_move_memory_reuses_nothing(case, monkeypatch):
-    monkeypatch.setattr(compat, "CAN_MOVE_MEMORY", False)
-    assert_same(gradient(*case[:2]), case[2])
-    assert not spares()
-
-
-_FORK = """
-import os, torch, rjm_fast
+_PROCESS = """
+import os, random, resource, signal, sys, threading, torch, rjm_fast
+from rjm_fast import _cpu_kernels
 torch.set_num_threads(1)
-logits, target = torch.randn(512, 4096), torch.zeros(512, dtype=torch.long)
-step = lambda scale: rjm_fast.rjm_loss_and_grad(logits, target, grad_scale=scale)[1]
-held, spare = step(1.0), step(1.0)
-expected = held.clone()
-del spare
-child = os.fork()
-scale = 2.0 if child else 4.0
-if not child:
-    del held
-grads = [step(scale), step(scale)]
-right = all(torch.equal(grad, expected * scale) for grad in grads)
-if not child:
-    os._exit(not right)
-print(right, os.waitpid(child, 0)[1], torch.equal(held, expected), torch.equal(*grads))
-torch.kept_past_our_modules = held
+logits, target = torch.randn(4096, 4096), torch.zeros(4096, dtype=torch.long)
+
+def step(scale=1.0, rows=512):
+    return rjm_fast.rjm_loss_and_grad(logits[:rows], target[:rows], grad_scale=scale)[1]
+
+def fork():
+    held, spare = step(), step()
+    expected = held.clone()
+    del spare
+    child = os.fork()
+    inherited = _cpu_kernels.spare_addresses()
+    scale = 2.0 if child else 4.0
+    if not child:
+        del held
+    right = all(torch.equal(grad, expected * scale) for grad in [step(scale), step(scale)])
+    if not child:
+        os._exit(not right or len(inherited))
+    torch.kept_past_our_modules = held
+    return right and os.waitpid(child, 0)[1] == 0 and torch.equal(held, expected)
+
+def signals():
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    random.seed(0)
+    for number in [signal.SIGINT, signal.SIGTERM] * 10:
+        timer = threading.Timer(random.uniform(0.005, 0.02), os.kill, (os.getpid(), number))
+        try:
+            timer.start()
+            while timer.is_alive():
+                step()
+            step()
+            return False
+        except (KeyboardInterrupt, SystemExit):
+            timer.join()
+    return True
+
+def limit():
+    _cpu_kernels.release_spares()
+    step(rows=4096)  # a spare of 64 MiB, which is too large to serve the next gradient of 24
+    used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (used + (16 << 20), resource.RLIM_INFINITY))
+    is_pooled = not step(rows=1536).untyped_storage().resizable()
+    for _ in range(3):
+        step(rows=4096)
+        torch.empty_like(logits)
+    return is_pooled
+
+for check in fork, signals, limit:
+    print(check.__name__, check(), flush=True)
 """
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-def test_fork_and_exit():
-    done = subprocess.run([sys.executable, "-c", _FORK], capture_output=True, check=True)
-    assert done.stdout.split() == [b"True", b"0", b"True", b"True"]
-    assert b"Exception" not in done.stderr
+@pytest.fixture(scope="module")
+def process():
+    return subprocess.run([sys.executable, "-c", _PROCESS], capture_output=True, text=True)
+
+
+@on_linux
+@pytest.mark.parametrize("check", ["fork", "signals", "limit"])
+def test_a_process_may_fork_be_interrupted_or_have_a_limit_on_its_memory(process, check):
+    assert f"{check} True" in process.stdout, process.stderr
+
+
+@on_linux
+def test_a_process_exits_cleanly_with_a_gradient_alive(process):
+    assert process.returncode == 0 and "Exception" not in process.stderr, process.stderr

@@ -1,45 +1,208 @@
-// What rjm_fast/_backends/cpu_memory.py cannot do in Python.
+// The pool behind rjm_fast/_backends/cpu_memory.py. It is native so that no Python runs when a
+// tensor is freed: an exception raised there, such as Ctrl-C's, would be swallowed.
 #pragma once
 
+#include <pthread.h>
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+#include <signal.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <chrono>
+#include <mutex>
+#include <thread>
+#include <vector>
 
 namespace rjm {
 
-// Advises the huge pages that lie wholly in a block. It is only a hint, so failure does not matter.
-inline void advise(uintptr_t address, size_t bytes, int advice) {
-  constexpr uintptr_t huge = 2 << 20;
-  const uintptr_t begin = (address + huge - 1) / huge * huge, end = (address + bytes) / huge * huge;
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, advice);
-}
+struct Mapping {
+  void* data = nullptr;
+  size_t bytes = 0;
+};
 
-inline void advise_huge_pages([[maybe_unused]] uintptr_t address, [[maybe_unused]] size_t bytes) {
+class MemoryPool {
+ public:
+  // It is never destroyed, since tensors and its own thread may outlive static destructors.
+  static MemoryPool& instance() {
+    static MemoryPool& pool = *new MemoryPool;
+    return pool;
+  }
+
+  // Returns the smallest spare that fits, or else new memory. The data is null if there is none.
+  Mapping take(size_t bytes) {
+    bytes = (bytes + kHugePage - 1) / kHugePage * kHugePage;
+    const std::lock_guard lock(mutex_);
+    auto best = spares_.end();
+    for (auto spare = spares_.begin(); spare != spares_.end(); ++spare) {
+      const bool fits = bytes <= spare->bytes && spare->bytes / kMostSlack <= bytes;
+      if (fits && (best == spares_.end() || spare->bytes <= best->bytes)) best = spare;
+    }
+    if (best != spares_.end()) {
+      const Mapping mapping = *best;
+      spares_.erase(best);
+      return mapping;
+    }
+    unmap_spares_below(bytes);  // they have been outgrown
+    if (const Mapping mapping = map(bytes); mapping.data) return mapping;
+    unmap_spares_below(SIZE_MAX);
+    return map(bytes);
+  }
+
+  void give_back(Mapping mapping) noexcept {
+    if (is_memory_limited()) return unmap(mapping);
+    const std::lock_guard lock(mutex_);
+    if (spares_.size() == kMostSpares) {
+      unmap(spares_.front());
+      spares_.erase(spares_.begin());
+    }
+    spares_.push_back({mapping, Clock::now()});
+    if (!has_watcher_) has_watcher_ = start_watcher();
+    if (!has_watcher_) mark_reclaimable(spares_.back());
+  }
+
+  void release() {
+    const std::lock_guard lock(mutex_);
+    unmap_spares_below(SIZE_MAX);
+  }
+
+  std::vector<uintptr_t> spare_addresses() {
+    const std::lock_guard lock(mutex_);
+    std::vector<uintptr_t> addresses;
+    for (const Spare& spare : spares_) addresses.push_back(reinterpret_cast<uintptr_t>(spare.data));
+    return addresses;
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  struct Spare : Mapping {
+    Clock::time_point idle_since;
+    bool is_reclaimable = false;
+  };
+
+  static constexpr size_t kHugePage = 2 << 20;
+  // As many as a head uses at once: its weight in another dtype, that weight's gradient, a chunk.
+  static constexpr size_t kMostSpares = 3;
+  // A spare serves a buffer of down to half its size, so that a batch size which varies still hits.
+  static constexpr size_t kMostSlack = 2;
+  // Marking pages as reclaimable doubles the time of the next write to them. So a spare is marked
+  // only once it has been idle for much longer than that write takes.
+  static constexpr std::chrono::milliseconds kIdleTime{250};
+
+  MemoryPool() {
+    spares_.reserve(kMostSpares);  // so that giving back never allocates
+    pthread_atfork([] { instance().mutex_.lock(); }, [] { instance().mutex_.unlock(); },
+                   [] { instance().reset_in_child(); });
+  }
+
+  // A child has none of its parent's threads. If it kept the spares, the parent would have to copy
+  // each page that it writes.
+  void reset_in_child() {
+    has_watcher_ = false;
+    unmap_spares_below(SIZE_MAX);
+    mutex_.unlock();
+  }
+
+  static Mapping map(size_t bytes) {
+    void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (data == MAP_FAILED) return {};
 #ifdef MADV_HUGEPAGE
-  advise(address, bytes, MADV_HUGEPAGE);
+    madvise(data, bytes, MADV_HUGEPAGE);  // only a hint, so failure does not matter
 #endif
-}
+    return {data, bytes};
+  }
 
-// The system may take these pages until they are next written.
-inline void advise_free(uintptr_t address, size_t bytes) { advise(address, bytes, MADV_FREE); }
+  static void unmap(Mapping mapping) { munmap(mapping.data, mapping.bytes); }
 
-// From the callback of a weak reference to the object with this id, returns function(object). The
-// object is still whole then, and is revived for the call as CPython revives one for __del__. So
-// `function` must keep no reference, as a Python frame could. For an object that the cycle
-// collector found it returns None, since other garbage may still use that.
-inline pybind11::object call_on_dying(pybind11::handle function, uintptr_t id) {
-  PyObject* const object = reinterpret_cast<PyObject*>(id);
-  if (Py_REFCNT(object) != 0) return pybind11::none();
-  Py_SET_REFCNT(object, 1);
-  PyObject* const result = PyObject_CallOneArg(function.ptr(), object);
-  Py_SET_REFCNT(object, 0);
-  if (result == nullptr) throw pybind11::error_already_set();
-  return pybind11::reinterpret_steal<pybind11::object>(result);
-}
+  void unmap_spares_below(size_t bytes) {
+    const auto is_below = [bytes](const Spare& spare) { return spare.bytes < bytes; };
+    for (const Spare& spare : spares_) {
+      if (is_below(spare)) unmap(spare);
+    }
+    spares_.erase(std::remove_if(spares_.begin(), spares_.end(), is_below), spares_.end());
+  }
 
-inline void publish_memory_functions(pybind11::module_& module) {
-  module.def("advise_huge_pages", advise_huge_pages);
-  module.def("advise_free", advise_free);
-  module.def("call_on_dying", call_on_dying);
+  // `ulimit -v` and `ulimit -d` count reclaimable pages too, so under them a spare could make one
+  // of torch's own allocations fail.
+  static bool is_memory_limited() {
+    for (const auto resource : {RLIMIT_AS, RLIMIT_DATA}) {
+      rlimit limit;
+      if (getrlimit(resource, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY) return true;
+    }
+    return false;
+  }
+
+  // The system may take these pages until they are next written. The caller holds the lock, or
+  // else the pages could be in use again, and lose what was written to them.
+  static void mark_reclaimable(Spare& spare) {
+    madvise(spare.data, spare.bytes, MADV_FREE);
+    spare.is_reclaimable = true;
+  }
+
+  // The watcher marks each spare when its time comes, and ends when none is left to mark.
+  void watch() {
+    std::unique_lock lock(mutex_);
+    const auto is_waiting = [](const Spare& spare) { return !spare.is_reclaimable; };
+    while (true) {
+      const auto oldest = std::find_if(spares_.begin(), spares_.end(), is_waiting);
+      if (oldest == spares_.end()) break;
+      const Clock::time_point due = oldest->idle_since + kIdleTime;
+      if (Clock::now() >= due) {
+        mark_reclaimable(*oldest);
+      } else {
+        lock.unlock();
+        std::this_thread::sleep_until(due);
+        lock.lock();
+      }
+    }
+    has_watcher_ = false;
+  }
+
+  // It starts with every signal blocked, so that Ctrl-C goes to a thread that can act on it.
+  bool start_watcher() {
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    const auto run = [](void*) -> void* {
+      instance().watch();
+      return nullptr;
+    };
+    pthread_t thread;
+    const bool has_started = pthread_create(&thread, nullptr, run, nullptr) == 0;
+    if (has_started) pthread_detach(thread);
+    pthread_sigmask(SIG_SETMASK, &before, nullptr);
+    return has_started;
+  }
+
+  std::mutex mutex_;
+  std::vector<Spare> spares_;  // the oldest first
+  bool has_watcher_ = false;
+};
+
+// Memory of the pool's for torch.frombuffer, whose storage keeps this object alive.
+struct PooledBuffer {
+  explicit PooledBuffer(size_t size) : mapping(MemoryPool::instance().take(size)), bytes(size) {
+    if (!mapping.data) throw std::bad_alloc();
+  }
+  PooledBuffer(const PooledBuffer&) = delete;
+  ~PooledBuffer() { MemoryPool::instance().give_back(mapping); }
+
+  const Mapping mapping;
+  const size_t bytes;  // that were asked for. The rest may hold an earlier tensor's values
+};
+
+inline void publish_memory_pool(pybind11::module_& module) {
+  namespace py = pybind11;
+  py::class_<PooledBuffer>(module, "PooledBuffer", py::buffer_protocol(), py::module_local())
+      .def(py::init<size_t>())
+      .def_buffer([](PooledBuffer& buffer) {
+        return py::buffer_info(static_cast<uint8_t*>(buffer.mapping.data),
+                               static_cast<py::ssize_t>(buffer.bytes));
+      });
+  module.def("release_spares", [] { MemoryPool::instance().release(); });
+  module.def("spare_addresses", [] { return MemoryPool::instance().spare_addresses(); });
 }
 
 }  // namespace rjm

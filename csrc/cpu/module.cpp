@@ -77,7 +77,7 @@ PyMethodDef fast_calls[] = {fast_call<rjm::Call>("launch"),
 
 PYBIND11_MODULE(_cpu_kernels, module) {
   rjm::publish_call_layout(module);
-  rjm::publish_memory_functions(module);
+  rjm::publish_memory_pool(module);
   module.def("instruction_sets", [] {
     py::list names;
     for (const rjm::Kernel* kernel : kernels()) names.append(kernel->name);

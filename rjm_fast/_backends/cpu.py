@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -57,10 +59,17 @@ class CpuBackend(Backend):
     def refusal(self, device: torch.device) -> str | None:
         return None if device.type == "cpu" else "it takes CPU tensors"
 
-    def prepare(self, fresh: Tensor) -> Tensor:
-        if fresh.nbytes >= cpu_memory.REUSED_FROM_BYTES:
-            cpu_memory.prepare(fresh, self._kernels)
-        return fresh
+    def empty(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+        if math.prod(shape) * dtype.itemsize < cpu_memory.REUSED_FROM_BYTES:
+            return torch.empty(shape, dtype=dtype, device=device)
+        return cpu_memory.allocate(torch.empty(shape, dtype=dtype, device="meta"), self._kernels)
+
+    def empty_like(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        nbytes = tensor.nbytes if dtype is None else tensor.numel() * dtype.itemsize
+        if nbytes < cpu_memory.REUSED_FROM_BYTES:
+            return torch.empty_like(tensor, dtype=dtype)
+        layout = torch.empty_like(tensor, dtype=dtype, device="meta")
+        return cpu_memory.allocate(layout, self._kernels)
 
     def compile(self, plan: Plan) -> Launcher:
         if other := loss_records.RECORDS.get(type(plan)):

@@ -10,7 +10,7 @@ import abc
 import enum
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -222,12 +222,13 @@ class Backend(abc.ABC):
         """Return why tensors on `device` cannot be taken, or None if they can."""
         return None
 
-    def prepare(self, fresh: Tensor) -> Tensor:
-        """Ready a new, dense tensor for its first write, and return it."""
-        return fresh
+    def empty(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """Return an unwritten, contiguous tensor. Its storage need not be resizable."""
+        return torch.empty(shape, dtype=dtype, device=device)
 
-    def new_gradient(self, logits: Tensor) -> Tensor:
-        return self.prepare(torch.empty_like(logits))
+    def empty_like(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """Do as `empty`, with the strides that ``torch.empty_like`` gives."""
+        return torch.empty_like(tensor, dtype=dtype)
 
     @functools.cached_property
     def launchers(self) -> dict[Any, Launcher]:

@@ -177,35 +177,6 @@ def wait_for_collective(tensor: Tensor) -> Tensor:
     return tensor.clone() if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor
 
 
-# Moving memory from one storage to another.
-
-_MOVING_MEMORY = {
-    "UntypedStorage._swap_data_ptr_": None,  # new in torch 2.12
-    "_C.DisableTorchFunction": contextlib.nullcontext,
-    "_lazy_clone": None,
-    "_C._storage_Use_Count": lambda address: 2,
-    "UntypedStorage._cdata": None,
-}
-swap_storages, without_torch_function, _lazy_clone, _count_storage_uses, _ = (
-    _private(path, otherwise) for path, otherwise in _MOVING_MEMORY.items()
-)
-CAN_MOVE_MEMORY = all(PRESENT[path] for path in _MOVING_MEMORY)
-
-
-def move_memory(source: torch.UntypedStorage, tensor: Tensor) -> None:
-    """Give a tensor the memory of `source`, in a new storage that has no Python object."""
-    tensor.untyped_storage().resize_(0)
-    swap_storages(tensor.untyped_storage(), source)
-    tensor.data = _lazy_clone(tensor)
-    tensor.data_ptr()  # ends copy-on-write. The other user is gone, so nothing is copied
-
-
-def watch_storage_uses(storage: torch.UntypedStorage) -> Callable[[], bool]:
-    """Return a test of whether only this object uses the storage. It does not keep it alive."""
-    address, count = storage._cdata, _count_storage_uses
-    return lambda: bool(count(address) == 1)
-
-
 # Saved tensors, and the graph behind a tensor.
 
 _top_saved_tensor_hooks = _private("_C._autograd._top_saved_tensors_default_hooks", lambda _: ())

@@ -84,7 +84,7 @@ class Guess:
             holder = holders[device]() if device in holders else None
             if holder is None or not holder.held or holder.gives_way_to(logits):
                 holders[device] = weakref.ref(self)
-                self.held.append(backend.new_gradient(logits))
+                self.held.append(backend.empty_like(logits))
 
     def gives_way_to(self, logits: Tensor) -> bool:
         """However many losses wait for backward, only one on a device holds a gradient.

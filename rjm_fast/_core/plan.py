@@ -100,7 +100,7 @@ class CallPlan:
             torch.autograd.graph.increment_version(logits)
             grad = logits.detach()
         else:
-            grad = self.backend.new_gradient(logits)
+            grad = self.backend.empty_like(logits)
         if state is None and loss.keeps_state:
             result = loss.new_result(problem, NO_EXTRAS, positions, self.backend.needs_state)
             launch = Launch(_STEP, problem, *result, None, grad, grad_output)

@@ -18,7 +18,7 @@ from .._backends.distillation import DistillationOptions
 from .._backends.interface import Backend, Extras, Launch, Result, Stage, real_dtype
 from .._core import checks
 from . import products
-from .layer import STUDENT, Layer, Part, as_layer, check_layer, pitch_of, take
+from .layer import STUDENT, Layer, Part, as_layer, check_layer, new_tensor, take
 from .row_losses import (
     Labels,
     RowLoss,
@@ -99,7 +99,8 @@ def _chunk_rows(head: Head) -> int:
     (_, weight, _, dtype), loss, settings, classes, _ = head
     features = weight.shape[1]
     # A chunk also copies its hidden states, a few times over at worst.
-    row_bytes = pitch_of(classes) * dtype.itemsize + loss.scratch_bytes(classes, dtype)
+    pitch = products.pitch_of(classes, dtype, weight.device)
+    row_bytes = pitch * dtype.itemsize + loss.scratch_bytes(classes, dtype)
     row_bytes += 3 * features * real_dtype(dtype).itemsize + 1
     if settings.max_scratch_bytes:
         rows = settings.max_scratch_bytes // row_bytes
@@ -184,20 +185,16 @@ def new_gradients(
     """Allocate them. The weight's is float32 or wider, unless one product gives its final value."""
     layer, (of_hidden, of_weight, of_bias, of_logits) = head.layer, wanted
     hidden, weight, _, dtype = layer
-    prepare, real = backend.prepare if backend else _as_it_is, real_dtype(dtype)
+    real = real_dtype(dtype)
     # Ranks add up their parts of the hidden states' gradient, which 16 bits would blur.
     hidden_dtype = real if head.shard else hidden.dtype
     weight_dtype = dtype if is_final and weight.dtype is dtype else real
     return Gradients(
-        prepare(hidden.new_empty(*hidden.shape, dtype=hidden_dtype)) if of_hidden else None,
-        prepare(weight.new_empty(*weight.shape, dtype=weight_dtype)) if of_weight else None,
+        new_tensor(hidden.shape, hidden_dtype, hidden, backend) if of_hidden else None,
+        new_tensor(weight.shape, weight_dtype, weight, backend) if of_weight else None,
         weight.new_empty(weight.shape[0], dtype=real) if of_bias else None,
-        prepare(layer.new_buffer(rows)) if of_logits else None,
+        layer.new_buffer(rows, backend) if of_logits else None,
     )
-
-
-def _as_it_is(fresh: Tensor) -> Tensor:
-    return fresh
 
 
 def finite(hidden: Tensor) -> Tensor:
@@ -249,7 +246,7 @@ def run_chunks(
     goes_through = not (of_hidden is None and of_weight is None and of_bias is None)
     steps, stride = goes_through or buffer is not None, size
     if buffer is None:
-        buffer, stride = backend.prepare(layer.new_buffer(size)), 0
+        buffer, stride = layer.new_buffer(size, backend), 0
     results = []
     for number, part in enumerate(parts):
         hidden = layer.rows(part)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -27,9 +27,13 @@ def take(values: MaybeTensor, part: Part) -> MaybeTensor:
     return values.index_select(0, part)  # type: ignore[return-value]
 
 
-def pitch_of(classes: int) -> int:
-    """Pad long rows so that they start aligned, and not all in the same cache sets."""
-    return classes if classes < 1 << 14 else (classes + 63) // 128 * 128 + 64
+def new_tensor(
+    shape: Sequence[int], dtype: torch.dtype, beside: Tensor, backend: Backend | None
+) -> Tensor:
+    """Allocate on the device of a tensor. There is no backend while a call is traced."""
+    if backend is None:
+        return beside.new_empty(shape, dtype=dtype)
+    return backend.empty(shape, dtype, beside.device)
 
 
 class Layer(NamedTuple):
@@ -44,15 +48,16 @@ class Layer(NamedTuple):
         if weight.dtype is dtype and (bias is None or bias.dtype is dtype):
             return self
         if weight.dtype is not dtype:
-            weight = backend.prepare(torch.empty_like(weight, dtype=dtype)).copy_(weight)
+            weight = backend.empty_like(weight, dtype).copy_(weight)
         return Layer(hidden, weight, None if bias is None else bias.to(dtype), dtype)
 
     def rows(self, part: Part) -> Tensor:
         hidden = self.hidden if part is None else take(self.hidden, part)
         return hidden if hidden.dtype is self.dtype else hidden.to(self.dtype)
 
-    def new_buffer(self, rows: int) -> Tensor:
-        return self.weight.new_empty(rows, pitch_of(self.weight.shape[0]), dtype=self.dtype)
+    def new_buffer(self, rows: int, backend: Backend | None) -> Tensor:
+        pitch = products.pitch_of(self.weight.shape[0], self.dtype, self.weight.device)
+        return new_tensor((rows, pitch), self.dtype, self.weight, backend)
 
     def logits_of(self, hidden: Tensor, buffer: Tensor, start: int = 0) -> Tensor:
         """Write the logits of some `rows` into a buffer, from one of its rows on."""

@@ -29,7 +29,8 @@ from .._backends.interface import (
 from .._core import checks, formula
 from .._core.options import check_magnitudes
 from .._log_prob import LogProbOptions, check_index_target
-from .layer import TEACHER, Layer, Part, as_layer, check_layer, pitch_of, take
+from .layer import TEACHER, Layer, Part, as_layer, check_layer, take
+from .products import pitch_of
 
 _SHORT_LIST = 256  # targets that Python looks through faster than torch does
 
@@ -131,12 +132,13 @@ class Teacher(NamedTuple):
 
     def scratch_bytes(self, classes: int, dtype: torch.dtype) -> int:
         hidden, _, _, own_dtype = self.layer
-        return pitch_of(classes) * own_dtype.itemsize + 2 * hidden.shape[1] * hidden.itemsize
+        pitch = pitch_of(classes, own_dtype, hidden.device)
+        return pitch * own_dtype.itemsize + 2 * hidden.shape[1] * hidden.itemsize
 
     def ready(self, backend: Backend, rows: int, dtype: torch.dtype) -> Teacher:
         """Return the teacher for chunks of up to so many rows, of a student in this dtype."""
         layer = self.layer.cast(backend)
-        buffer = backend.prepare(layer.new_buffer(rows))
+        buffer = layer.new_buffer(rows, backend)
         return Teacher(self._options(dtype), layer, self.mask, self.sample_weight, buffer)
 
     def _options(self, dtype: torch.dtype) -> DistillationOptions:

@@ -8,7 +8,7 @@ whose sizes differ, so that is done in messages of one fixed size.
 from __future__ import annotations
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -204,8 +204,11 @@ class ShardedBackend(Backend):
     def describe(self) -> str:
         return f"{self.local.describe()}, on each of {dist.get_world_size(self.group)} ranks"
 
-    def prepare(self, fresh: Tensor) -> Tensor:
-        return self.local.prepare(fresh)
+    def empty(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+        return self.local.empty(shape, dtype, device)
+
+    def empty_like(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        return self.local.empty_like(tensor, dtype)
 
     def compile(self, plan: Plan) -> Launcher:
         return self.run

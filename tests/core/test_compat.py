@@ -20,7 +20,7 @@ from ..subjects.subject import assert_same
 
 def test_this_torch_has_them():
     missing = {path for path, present in compat.PRESENT.items() if not present}
-    since = {"UntypedStorage._swap_data_ptr_": "2.12", "cpu.get_capabilities": "2.11"}
+    since = {"cpu.get_capabilities": "2.11"}
     too_new = {path for path, version in since.items() if torch.__version__ < version}
     assert {path for path in missing if not re.search("cuda|mkldnn", path)} <= too_new
 

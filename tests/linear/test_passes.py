@@ -151,14 +151,15 @@ def test_the_kept_logits_may_be_written_in_several_chunks(monkeypatch, skips):
 @pytest.fixture
 def held(monkeypatch):
     """Returns the bytes of the head's large buffers that are alive."""
-    storages, prepare = [], CpuBackend.prepare
+    storages, empty = [], CpuBackend.empty
 
-    def recording(backend, fresh):
+    def recording(*arguments):
+        fresh = empty(*arguments)
         reference = torch.multiprocessing.reductions.StorageWeakRef(fresh.untyped_storage())
         storages.append((reference, fresh.nbytes))
-        return prepare(backend, fresh)
+        return fresh
 
-    monkeypatch.setattr(CpuBackend, "prepare", recording)
+    monkeypatch.setattr(CpuBackend, "empty", recording)
     return lambda: sum(size for storage, size in storages if not storage.expired())
 
 
