@@ -28,7 +28,6 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 def pytest_addoption(parser):
     parser.addoption("--huge", action="store_true", help="also test more than 2**31 elements")
-    parser.addoption("--every-case", action="store_true", help="thin out no sweep for Triton")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -59,42 +58,10 @@ def _is_redundant(item):
     return _parameters(item).get("shape") is SHORT_ROWS and not on_cpu_kernel
 
 
-# Of each sweep, a subject that compiles takes one case in so many.
-_THINNED = {
-    "test_shapes": 3,
-    "test_the_top_class_keeps_its_gradient_under_smoothing": 3,
-    "test_confident_rows_keep_their_digits": 2,
-    "test_sample_weights_and_every_extra": 2,
-    "test_dtypes": 3,
-    "test_layouts": 2,
-    "test_long_runs_of_masked_classes": 2,
-    "test_each_model_has_strides_of_its_own": 2,
-}
-
-
-def _thinned(items):
-    """Keep diagonals of a sweep's table, on which every value of each parameter still stands."""
-    numbers = {}
-    for item in items:
-        parameters, period = (
-            dict(_parameters(item)),
-            _THINNED.get(getattr(item, "originalname", "")),
-        )
-        subject, total = parameters.pop("kernel", None), 0
-        if period and subject and subject.compiles:
-            for name, value in parameters.items():
-                seen = numbers.setdefault((item.originalname, name), {})
-                total += seen.setdefault(str(value), len(seen))
-        if not total or total % period == 0:
-            yield item
-
-
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(config, items):
+def pytest_collection_modifyitems(items):
     """Keep tests that share a slow start on one worker, so that no other waits or repeats it."""
     items[:] = [item for item in items if not _is_redundant(item)]
-    if not config.getoption("--every-case"):
-        items[:] = _thinned(items)
     for item in items:
         subject = _parameters(item).get("kernel")
         if subject and subject.make is not None:

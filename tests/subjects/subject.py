@@ -22,7 +22,6 @@ class Subject:
     make: Callable | None = None  # builds a backend that only tests know; it may skip
     marks: tuple = ()
     whole_suite: bool = True  # or only the autograd and tracing tests
-    compiles: bool = False  # each case costs it seconds, so it gets a part of the widest sweeps
 
     def param(self):
         return pytest.param(self, id=self.label, marks=self.marks)

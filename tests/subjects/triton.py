@@ -29,6 +29,6 @@ SUBJECTS = [
         marks=(needs_interpreter, pytest.mark.slow),
         whole_suite=False,
     ),
-    Subject("triton-ptx", make=EmulatedTriton, marks=(*EMULATED, needs_triton), compiles=True),
+    Subject("triton-ptx", make=EmulatedTriton, marks=(*EMULATED, needs_triton)),
     Subject("triton", device="cuda", public=True, marks=(pytest.mark.gpu, needs_triton)),
 ]
