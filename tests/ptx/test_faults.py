@@ -103,7 +103,10 @@ def _check(backend, rewrite, logits, target):
         (_NO_BARRIERS, "tile of rows", "race|uninitialised"),
         (_NO_WARP_BARRIERS, "wide, several rows a block", "race"),
         (_NO_ORDERING, "wide, a block a row", "race"),
-        (_ONE_TOO_MANY, "wide, partly held", "outside|uninitialised|race"),
+        # It has one row. With more, the overrun lands in the next one, and is a race.
+        (_ONE_TOO_MANY, "wide, split-K", "write outside the tensors"),
+        (_ONE_TOO_MANY, "wide, partly held", "race of two writes"),
+        (_ONE_TOO_MANY, "tile of positions", "uninitialised read in shared memory"),
         (_NO_VECTOR_STORES, "tile of positions", "relative error"),
         (_changing(r"st\.global\.f32.*;", ""), "tile of rows", "left unwritten"),
         (_WRONG_POWER, "wide, split-K", "relative error|not close"),
