@@ -21,12 +21,12 @@ demo: $(VENV)/.demo
 test: $(VENV)/.dev
 	$(PYTEST) -m "not slow" $(ARGS)
 
-# Emulators, sanitizers, compilers and long sweeps.
+# Emulators, simulated GPUs, sanitizers, compilers and long sweeps.
 test-slow: $(VENV)/.dev
-	$(PYTEST) -m slow $(ARGS)
+	$(PYTEST) --simulate-gpus -m "slow or gpu" $(ARGS)
 
 test-all: $(VENV)/.dev
-	$(PYTEST) $(ARGS)
+	$(PYTEST) --simulate-gpus $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 from pathlib import Path
@@ -9,6 +10,7 @@ import torch
 from rjm_fast._core import autograd, guess
 
 from .samples import SHORT_ROWS
+from .simulated_gpu import simulated_gpus
 from .subjects import SUBJECTS
 from .subjects.subject import Driver
 
@@ -28,6 +30,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 def pytest_addoption(parser):
     parser.addoption("--huge", action="store_true", help="also test more than 2**31 elements")
+    parser.addoption(
+        "--simulate-gpus",
+        action="store_true",
+        help="without a GPU, run its tests on simulated ones",
+    )
 
 
 @pytest.hookimpl(wrapper=True)
@@ -75,9 +82,19 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         if not torch.cuda.is_available():
-            pytest.skip("needs a GPU")
+            if item.get_closest_marker("hardware"):
+                pytest.skip("needs a real GPU")
+            if not item.config.getoption("--simulate-gpus"):
+                pytest.skip("needs a GPU, or --simulate-gpus")
     elif item.get_closest_marker("huge") and not item.config.getoption("--huge"):
         pytest.skip("needs up to 18 GiB of memory: pass --huge")
+
+
+@pytest.fixture(autouse=True)
+def _gpus(request):
+    is_simulated = request.node.get_closest_marker("gpu") and not torch.cuda.is_available()
+    with simulated_gpus() if is_simulated else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -107,6 +124,13 @@ def kernel(request, monkeypatch):
 def backend(request, monkeypatch):
     """Each backend that users can name. The test fails unless it ran."""
     yield from _drive(request, monkeypatch)
+
+
+@pytest.fixture
+def second_gpu():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    return torch.device("cuda", 1)
 
 
 @pytest.fixture

@@ -1,7 +1,5 @@
 """What only a GPU can show. The conformance suite runs on one too, under the same marker."""
 
-import warnings
-
 import pytest
 import torch
 
@@ -13,6 +11,7 @@ from .linear.cases import assert_as_good_as_unfused, make_head, unfused
 from .reference import assert_close, expect
 from .samples import MAIN_SHAPES, OPTIONS, make_case
 from .subjects import SUBJECTS
+from .syncs import sync_debug_mode
 
 pytestmark = pytest.mark.gpu
 on_each_gpu_backend = pytest.mark.parametrize(
@@ -21,30 +20,13 @@ on_each_gpu_backend = pytest.mark.parametrize(
 SHAPES = [*MAIN_SHAPES, (2, 300_007)]
 
 
-def set_sync_debug_mode(mode):
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
-        torch.cuda.set_sync_debug_mode(mode)
-
-
-@pytest.fixture
-def no_syncs():
-    def forbid():
-        torch.cuda.synchronize()
-        set_sync_debug_mode("error")
-
-    yield forbid
-    set_sync_debug_mode("default")
-
-
 # Only our own warnings: a backend that is given up, or the fallback.
 @pytest.mark.filterwarnings("error:rjm_fast")
-def test_auto_passes_its_trial_even_where_syncs_are_errors(no_syncs, monkeypatch):
+def test_auto_passes_its_trial_even_where_syncs_are_errors(monkeypatch):
     monkeypatch.setattr(_backends, "_picked", {})
     logits, target, _ = make_case((5, 1003), device="cuda")
-    no_syncs()
-    losses = [rjm_fast.rjm_loss(logits, target) for _ in range(2)]
-    set_sync_debug_mode("default")
+    with sync_debug_mode("error"):
+        losses = [rjm_fast.rjm_loss(logits, target) for _ in range(2)]
     for loss in losses:
         assert_close(loss, expect(logits, target).loss)
     expected = next(name for name in ("cuda", "triton") if name in rjm_fast.available_backends())
@@ -53,6 +35,7 @@ def test_auto_passes_its_trial_even_where_syncs_are_errors(no_syncs, monkeypatch
 
 @on_each_gpu_backend
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.hardware
 def test_a_cuda_graph_replays_with_other_data_masks_and_schedules(backend, shape):
     logits, target, _ = make_case(shape, device="cuda")
     q, grad_output = torch.tensor(0.5, device="cuda"), torch.tensor(1.0, device="cuda")
@@ -82,6 +65,7 @@ def test_a_cuda_graph_replays_with_other_data_masks_and_schedules(backend, shape
 
 @on_each_gpu_backend
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.hardware
 def test_both_passes_follow_a_side_stream(backend, shape):
     values, target, _ = make_case(shape, device="cuda")
     backend.loss_and_grad(
@@ -110,7 +94,7 @@ def test_both_passes_follow_the_tensors_device(backend):
 
 @on_each_gpu_backend
 @pytest.mark.parametrize("name", ["default", "none", "everything", "everything_probabilities"])
-def test_nothing_syncs(backend, no_syncs, name):
+def test_nothing_syncs(backend, name):
     logits, target, options = make_case((5, 1003), options=OPTIONS[name], device="cuda")
     head = make_head(options=OPTIONS[name], device="cuda")
     options_of_head = {"linear_bias": head.bias, "backend": backend.name, "skip_ignored": False}
@@ -123,15 +107,15 @@ def test_nothing_syncs(backend, no_syncs, name):
         return backend.loss_and_grad(logits, target, 3.0, **options)[1], of_head
 
     work()
-    no_syncs()
-    grad, of_head = work()
-    set_sync_debug_mode("default")
+    with sync_debug_mode("error"):
+        grad, of_head = work()
     assert_close(grad, expect(logits, target, 3.0, **options).grad)
     assert_close(of_head[1], unfused(head, 3.0)[1][1])
 
 
 @on_each_gpu_backend
 @pytest.mark.parametrize("shape", [*SHAPES, (300_000, 10)], ids=str)
+@pytest.mark.hardware
 def test_at_most_three_launches(backend, shape):
     logits, target, _ = make_case(shape, device="cuda")
     one = torch.ones((), device="cuda")
@@ -159,6 +143,7 @@ def test_the_head_skips_ignored_rows_when_asked(backend):
 
 @on_each_gpu_backend
 @pytest.mark.parametrize("shape", HUGE_SHAPES, ids=str)
+@pytest.mark.hardware
 def test_more_than_2_to_the_31_elements(backend, shape):
     if torch.cuda.mem_get_info()[0] < 12 << 30:
         pytest.skip("needs 12 GiB of free GPU memory")

@@ -34,6 +34,7 @@ def compile_whole(function, **settings):
 
 
 @pytest.mark.parametrize("name", ["default", "none", "everything", "everything_probabilities"])
+@pytest.mark.hardware
 def test_opcheck(backend, name):
     logits, target, options = make_case((3, 5, 2), torch.float32, OPTIONS[name], backend.device)
     weights = options.pop("weight", None), torch.rand(3, 2, device=backend.device)
@@ -82,6 +83,7 @@ def test_compiled_options_and_statistics(backend, traced, name):
     assert torch.equal(stats.prediction.cpu(), expected.prediction)
 
 
+@pytest.mark.hardware
 def test_inductor_matches_eager(backend, traced):
     if backend.name == "torch":
         pytest.skip("the other backends cover the operators, and compiling the formula is slow")
@@ -106,6 +108,7 @@ def test_the_single_step_compiles(backend):
 
 
 @pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.hardware
 def test_export_saves_and_loads(backend, traced, strict):
     weight = torch.rand(9, device=backend.device)
     rows = torch.export.Dim("rows")

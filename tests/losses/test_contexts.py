@@ -105,6 +105,7 @@ def test_one_compiled_graph_serves_every_batch_size_and_schedule(case, backend, 
         case.check(compiled, backend.device, batch=9, scheduled=1.0)
 
 
+@pytest.mark.hardware
 def test_an_exported_program_is_stored_and_trains(case, backend, function):
     class Loss(torch.nn.Module):
         def forward(self, z, other, scheduled):

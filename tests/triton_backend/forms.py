@@ -33,7 +33,10 @@ EMULATED = Subject(
     marks=(pytest.mark.ptx, pytest.mark.slow, needs_triton),
 )
 ON_GPU = Subject(
-    "triton-small", device="cuda", make=_small_backend, marks=(pytest.mark.gpu, needs_triton)
+    "triton-small",
+    device="cuda",
+    make=_small_backend,
+    marks=(pytest.mark.gpu, pytest.mark.hardware, needs_triton),
 )
 
 
