@@ -10,10 +10,12 @@ NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -
 BUILD_INPUTS := $(filter csrc/%,$(NATIVE)) setup.py pyproject.toml $(wildcard buildsys/*.py)
 KIND ?= $(if $(filter 0,$(RJM_FAST_CUDA)),cpu,cuda)
 TORCH ?= torch
+OLDEST_TRANSFORMERS := $(shell sed -n 's/.*"transformers>=\([0-9.]*\),.*/\1/p' pyproject.toml)
+OLDEST := $(abspath $(VENV))/transformers-$(OLDEST_TRANSFORMERS)
 
 PYTEST := $(BIN)/python -m pytest -q -p no:benchmark -n auto --maxprocesses 8 --dist loadgroup
 
-.PHONY: demo test test-slow test-all lint format docs bench wheel gpu-check clean
+.PHONY: demo test test-slow test-all test-oldest lint format docs bench wheel gpu-check clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -27,6 +29,14 @@ test-slow: $(VENV)/.dev
 
 test-all: $(VENV)/.dev
 	$(PYTEST) --simulate-gpus $(ARGS)
+
+# It leaves out what that version lacks, and comparisons with its stock trainers, which miscount.
+# The tests of a loop of one's own go first, before any trainer has started Accelerate.
+# Plugins are not loaded, since that of the newer huggingface_hub is hidden by the older package.
+test-oldest: $(VENV)/.dev $(OLDEST)/.installed
+	PYTHONPATH=$(OLDEST) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m pytest -q \
+		$(patsubst %,tests/hf/test_%.py,loss peft oldest patch_trainer trl) \
+		-m "not slow" -k "not fsdp2 and not (cross_entropy and stock)" $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -74,6 +84,13 @@ $(VENV)/.demo: $(BUILD_INPUTS) | $(BIN)/pip
 $(VENV)/.dev: $(BUILD_INPUTS) | $(BIN)/pip
 	$(BIN)/pip install --no-compile --editable '.[dev,experiments]'
 	touch $@ $(VENV)/.demo
+
+# With the older packages that it needs. All others are those of .venv.
+$(OLDEST)/.installed: | $(BIN)/pip
+	$(BIN)/pip install --no-compile --no-deps --upgrade --target $(OLDEST) \
+		transformers==$(OLDEST_TRANSFORMERS) 'huggingface_hub<2' 'tokenizers<0.23' 'kernels<0.13' \
+		'httpx<1' 'httpcore<2'
+	touch $@
 
 $(VENV)/.packaging: | $(BIN)/pip
 	$(BIN)/pip install auditwheel build patchelf

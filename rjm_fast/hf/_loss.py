@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+import transformers
+from packaging.version import Version
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
@@ -26,6 +28,8 @@ from ._targets import ADVICE, IGNORED, Labels, Targets, exact_dtype, masked, nex
 from ._watch import INTERCEPTED, Watch
 
 DEFAULTS = table.defaults("trainer")
+# From this version on, Trainer is known to count only targets, and has loss_is_scaled_for_ga.
+IS_RECENT = Version(transformers.__version__).release >= (5, 19)
 _OF_LOGITS = frozenset(table.defaults("logits"))
 _PARAMETERS = tuple(inspect.signature(ForCausalLMLoss).parameters)
 _CROSS_ENTROPY = F.cross_entropy  # Liger can put its own under that name
@@ -237,6 +241,8 @@ class CausalLoss:
     def interceptor(self, count: Any, **settings: Any) -> Interceptor:
         if self.options["weight"] is not None or self.options["ignore_index"] != IGNORED:
             check_count(count, "it knows nothing of weight or ignore_index")
+        if not IS_RECENT:
+            check_count(count, "before Transformers 5.19 it may count labels that are no targets")
         return Interceptor(self.options, self.watch, count, **settings)
 
     def __call__(self, *args: Any, **named: Any) -> Tensor:

@@ -12,7 +12,7 @@ from ._loss import given_options
 
 AnyTrainer = TypeVar("AnyTrainer")
 
-OLDEST = {"transformers": Version("5.19"), "trl": Version("1.20")}
+OLDEST = {"transformers": Version("5.6"), "trl": Version("1.20")}
 
 
 def patch_trainer(

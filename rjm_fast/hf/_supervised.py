@@ -16,7 +16,14 @@ from .._core import compat
 from .._core.options import COUNTED_STATS
 from ._head import head_of
 from ._lazy import assigned
-from ._loss import DEFAULTS, CausalLoss, Interceptor, check_multi_label, language_model_defaults
+from ._loss import (
+    DEFAULTS,
+    IS_RECENT,
+    CausalLoss,
+    Interceptor,
+    check_multi_label,
+    language_model_defaults,
+)
 from ._patch import patch_of
 from ._sample_weight import COLUMN, LENGTHS, PACKED, WeightedCollator, check_kept, check_unpacked
 from ._targets import IGNORED, UNMATCHED, Labels, exact_dtype, masked
@@ -333,7 +340,7 @@ def _for_model(batch: Mapping[str, Any]) -> dict[str, Any]:
 
 def _divides(trainer: Any, items: Any) -> bool:
     """Whether Trainer divides a loss by the number of accumulated batches."""
-    if trainer.loss_is_scaled_for_ga is not None:
+    if IS_RECENT and trainer.loss_is_scaled_for_ga is not None:
         return not trainer.loss_is_scaled_for_ga
     return items is None or not trainer.model_accepts_loss_kwargs
 
