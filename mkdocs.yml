@@ -39,6 +39,7 @@ nav:
       - docs/api.md
       - docs/choosing-q.md
       - docs/transformers.md
+      - docs/config-files.md
       - docs/distributed.md
       - docs/reference.md
       - CHANGELOG.md
