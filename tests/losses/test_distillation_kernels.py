@@ -180,7 +180,7 @@ def test_it_is_continuous_at_the_ends(kernel):
         assert_close(found.loss, loss)
         assert_close(found.grad, grad)
     for q in (0.0, 1e-4, 0.5, 1 - 2**-13, 1.0):
-        check(kernel, z, t, q=torch.tensor(q))
+        check(kernel, z, t, q=torch.tensor(q, dtype=torch.float64))
     for beta in (1e-6, 0.5, 1 - 1e-6):
         check(kernel, z, t, jsd_beta=beta)
 
@@ -195,6 +195,7 @@ def test_masks_weights_and_a_grad_output_for_each_row(kernel, divergence, shape)
     mask, weight = torch.ones_like(z[:, 0], dtype=torch.bool), torch.randn(z[:, 0].shape)
     grad_output = torch.randn(weight.shape)
     mask.view(-1)[[1, 4]], weight.view(-1)[[2, 3]], weight.view(-1)[4] = False, 0, torch.nan
+    weight.view(-1)[[0, 5]] = torch.tensor([1.7, -0.4])  # of both signs, but they do not cancel
     z.movedim(1, -1)[~mask] = torch.nan
     rows = reference.distillation(z.double(), t, dim=1, mask=mask, reduction="none", **divergence)
     options = {"mask": mask, "sample_weight": weight, **divergence}

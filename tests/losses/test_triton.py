@@ -7,7 +7,7 @@ import torch
 
 from rjm_fast._backends.gpu import KernelError
 from rjm_fast._backends.interface import Launch, Stage
-from rjm_fast._backends.triton import binary
+from rjm_fast._backends.triton import binary, tuning
 
 from ..subjects.subject import EMULATED, assert_same
 from ..subjects.triton import needs_triton
@@ -43,6 +43,54 @@ def test_distillation_reads_only_the_rows_that_count(small_gpu):
         for name in ("logits", "teacher_logits"):
             read = passes * z[1:].nbytes
             assert small_gpu.backend.traffic(name) == (read, 0, read, 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_distillation_moves_all_but_the_ends_of_odd_rows_in_vectors(small_gpu, dtype):
+    z, t = of_distillation.models((8, 4099), dtype)
+    for row, column in enumerate([0, 0, 1, -1, -1, -2, 2000]):
+        z[row, column] += 25  # the pivot, in each part of a row
+    of_distillation.check(small_gpu, z, t, q=0.5)
+    ends = 8 * 32
+    for name in ("logits", "teacher_logits"):
+        assert 0 <= 3 * z.nbytes - small_gpu.backend.traffic(name).read_in_vectors <= 3 * ends
+    written = small_gpu.backend.traffic("grad")
+    assert written.written == z.nbytes <= written.written_in_vectors + ends
+
+
+@pytest.mark.parametrize("classes", [131, 2501])
+def test_distillation_keeps_the_students_vectors_if_the_others_start_elsewhere(small_gpu, classes):
+    z, t = of_distillation.models((6, classes))
+    of_distillation.check(small_gpu, z[1:], t[:-1], q=0.5)
+    assert small_gpu.backend.traffic("logits").read_in_vectors > 0.9 * 3 * z[1:].nbytes
+
+
+@pytest.mark.parametrize("name", tuning.DISTILLATION_CANDIDATES)
+def test_each_candidate_of_distillations_tuning(name):
+    table = tuning.DISTILLATION_CANDIDATES[name]
+    kernel = types.SimpleNamespace(backend=EmulatedTriton(table, order=1), device="cpu")
+    of_distillation.check(kernel, *of_distillation.models((3, 9001)))
+    assert kernel.backend.kernels[-1].threads == 32 * table.distillation_warps
+
+
+@pytest.mark.parametrize(
+    "q", [0.0, 1.0, 0.3, 0.5, torch.tensor(0.0).double(), torch.tensor(1.0).double()], ids=str
+)
+@pytest.mark.parametrize("options", [{}, {"logit_scale": 0.5}, {"temperature": 0.8}], ids=str)
+def test_distillation_is_finite_for_the_lowest_finite_logit(small_gpu, q, options):
+    z, t = of_distillation.models(of_distillation.SHORT)
+    z[:, 2] = t[:, 3] = 8.0
+    z[::2, 0] = t[1::2, 1] = z[1::4, 5] = t[1::4, 5] = torch.finfo().min
+    z[:, 1], t[:, 0] = 2.0, 2.0
+    of_distillation.check(small_gpu, z, t, q=q, reduction="none", **options)
+
+
+@pytest.mark.parametrize("q", [0.9999, 0.999999, 1 - 1e-8])
+def test_a_tensor_q_near_1_keeps_its_distance_from_1(small_gpu, q):
+    """A class that the teacher masks costs its probability over 1 - q."""
+    z, t = of_distillation.models(of_distillation.SHORT)
+    t[:, 2] = -torch.inf
+    of_distillation.check(small_gpu, z, t, q=torch.tensor(q, dtype=torch.float64))
 
 
 @pytest.mark.parametrize("loss", [of_binary, of_distillation], ids=["binary", "distillation"])

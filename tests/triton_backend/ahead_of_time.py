@@ -29,6 +29,8 @@ from ..native import sass
 from ..problems import problem_of
 from .workloads import TARGETS, WORKLOADS, Workload
 
+_TABLES = tuning.CANDIDATES | tuning.DISTILLATION_CANDIDATES
+
 
 def _nvidia_report(kernel, spec):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
@@ -42,12 +44,14 @@ def _nvidia_report(kernel, spec):
         ).stdout
     numbers = {name: int(value) for name, value in re.findall(r"([A-Z]+):(\d+)", usage)}
     accesses = re.findall(r"\b(ld|st)\.global\S*?(?:\.v(\d))?\.[bfu](\d+)\s", kernel.asm["ptx"])
-    loops = sass.loops_over_logits(code, int(getattr(spec, "logits_type", "fp32")[2:]) // 8)
+    logit_bytes = int(getattr(spec, "logits_type", "fp32")[2:]) // 8
+    summing, writing = sass.loops_over_logits(code, logit_bytes)
+    models = 2 if hasattr(spec, "teacher_type") else 1  # each class has a logit of each
     return {
         "registers": numbers["REG"],
         "spilled_bytes": numbers["STACK"] + numbers["LOCAL"],
         "accesses": [(kind == "st", int(count or 1) * int(bits)) for kind, count, bits in accesses],
-        "instructions_a_logit": sum(map(sum, loops)),
+        "instructions_a_class": models * sum(summing) + sum(writing),
     }
 
 
@@ -105,10 +109,7 @@ class Compiler(TritonBackend):
             "shared_bytes": kernel.metadata.shared,
             "threads": kernel.metadata.num_warps * self.target.warp_size,
         }
-        if (
-            getattr(spec, "logits_type", "") == "bf16"
-        ):  # the one type that only a gradient is stored in
-            report["fenced"] = _fenced_stores(kernel, "ptr<bf16>")
+        report["fenced"] = _fenced_stores(kernel, "ptr<bf16>")  # only a gradient has that type
         report |= {"workload": self.label, "kernel": name, "spec": dataclasses.asdict(spec)}
         print(json.dumps(report))
 
@@ -128,9 +129,13 @@ class Compiler(TritonBackend):
             if "binary" in flags:
                 problem = BinaryProblem(logits, logits, BinaryOptions(True, 1), None, logits[0])
             else:
-                options = DistillationOptions(0.5, 0.0, 1.0, True, 1.0)
+                q = {"forward": 0.0, "amari": 0.3, "reverse": 1.0}.get(flags[1], 0.5)
+                beta, cap = 0.5 * (flags[1] == "jensen-shannon"), 30.0 * ("softcap" in flags)
+                options = DistillationOptions(q, beta, 1.0, True, 1.0, 1.0, cap, 1.0, cap)
                 problem = DistillationProblem(logits, logits, options)
-            self.run(Launch(Stage.STEP, problem, loss=torch.empty((), dtype=real), grad=logits))
+            loss = torch.empty((), dtype=real)
+            entropy = torch.empty(shape[0], dtype=real) if "entropy" in flags else None
+            self.run(Launch(Stage.STEP, problem, loss=loss, entropy=entropy, grad=logits))
             return
         if "probabilities" in flags:
             target = torch.empty_like(logits, dtype=real)
@@ -169,10 +174,11 @@ def main():
     parser.add_argument("workloads", nargs="*", default=WORKLOADS, help="default: all")
     parser.add_argument("--random", type=int, metavar="COUNT", help="draw so many workloads")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--tuning", choices=tuning.CANDIDATES)
+    parser.add_argument("--tuning", choices=_TABLES)
     chosen = parser.parse_args()
-    table = tuning.CANDIDATES.get(chosen.tuning, tuning.DEFAULT)
-    compiler = Compiler(GPUTarget(*TARGETS[chosen.target]), table)
+    compiler = Compiler(
+        GPUTarget(*TARGETS[chosen.target]), _TABLES.get(chosen.tuning, tuning.DEFAULT)
+    )
     workloads = {label: WORKLOADS[label] for label in chosen.workloads}
     if chosen.random:
         draw = random.Random(chosen.seed)

@@ -32,7 +32,14 @@ WORKLOADS = {
     "images": Workload((8, 19, 4096), "bfloat16"),
     "images_many_classes": Workload((64, 300, 4096), "float16"),
     "binary": Workload((512, 10000), "bfloat16", "binary"),
-    "distillation": Workload((512, 49152), "bfloat16", "distillation"),
+    "forward_kl": Workload((512, 50257), "bfloat16", "distillation forward"),
+    "reverse_kl": Workload((512, 50257), "float32", "distillation reverse entropy"),
+    "jeffries_matusita": Workload((512, 50257), "bfloat16", "distillation jeffries-matusita"),
+    "amari": Workload((512, 50257), "float32", "distillation amari"),
+    "jensen_shannon": Workload((512, 50257), "bfloat16", "distillation jensen-shannon"),
+    "jensen_shannon_capped": Workload(
+        (512, 50257), "float32", "distillation jensen-shannon softcap entropy"
+    ),
 }
 # Enough to reach each kernel, both directions of a tile and a kernel that passes its register cap.
 EACH_KERNEL = [
@@ -43,5 +50,5 @@ EACH_KERNEL = [
     "split_k_everything",
     "images",
     "binary",
-    "distillation",
+    "jensen_shannon",
 ]

@@ -21,20 +21,9 @@ _SMALLEST_FLOAT32 = torch.finfo(torch.float32).tiny
 
 
 @dataclasses.dataclass(frozen=True)
-class Specialization:
-    """All that is compiled into a kernel. A tile is `block` classes by `rows` rows."""
+class TileSpec:
+    """How a program reads and writes its tile, which is `block` classes by `rows` rows."""
 
-    logits_type: str  # Triton's name for it
-    probability_type: str  # empty for index targets
-    soft: bool
-    weighted: bool  # soft, with a weight for each class
-    evenly_smoothed: bool  # see `is_evenly_smoothed`
-    capped: bool
-    predicts: bool
-    with_moment: bool  # for the entropy
-    differentiable_entropy: bool  # the state has the entropy's planes
-    with_entropy_gradient: bool
-    sums_only: bool  # it stops at the sums, and writes those
     block: int
     rows: int
     column: int  # classes down axis 0: `block`, or 16 bytes of a single row
@@ -50,8 +39,25 @@ class Specialization:
     grad_span: int  # and store
     # For each tensor: so many neighbours are adjacent and aligned; 0 promises nothing.
     logits_width: int
-    probability_width: int
+    target_width: int  # of probabilities, or of a teacher's logits
     grad_width: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Specialization(TileSpec):
+    """All that is compiled into a kernel of the softmax loss."""
+
+    logits_type: str  # Triton's name for it
+    probability_type: str  # empty for index targets
+    soft: bool
+    weighted: bool  # soft, with a weight for each class
+    evenly_smoothed: bool  # see `is_evenly_smoothed`
+    capped: bool
+    predicts: bool
+    with_moment: bool  # for the entropy
+    differentiable_entropy: bool  # the state has the entropy's planes
+    with_entropy_gradient: bool
+    sums_only: bool  # it stops at the sums, and writes those
 
     @property
     def probabilities(self) -> bool:
@@ -180,15 +186,15 @@ class CountArguments(NamedTuple):
     reduction: Reduction
 
 
-def _view_types(element: str) -> View:
+def view_types(element: str) -> View:
     return View(AlignedPointer(f"*{element}"), "i64", "i64", "i64", "i64")
 
 
 def _input_types(logits_type: str, probability_type: str) -> Inputs:
     real = real_name(logits_type)
     return Inputs(
-        logits=_view_types(logits_type),
-        probabilities=_view_types(probability_type or real),
+        logits=view_types(logits_type),
+        probabilities=view_types(probability_type or real),
         target="*i64",
         weight=f"*{real}",
         rows="i64",
@@ -207,7 +213,7 @@ def _argument_types(spec: Specialization) -> KernelArguments:
     scalars = (reals if name.endswith("_at") else real for name in LossScalars._fields)
     return KernelArguments(
         inputs=_input_types(spec.logits_type, spec.probability_type),
-        outputs=outputs._replace(grad=_view_types(spec.logits_type), prediction="*i64"),
+        outputs=outputs._replace(grad=view_types(spec.logits_type), prediction="*i64"),
         scalars=LossScalars._make(scalars),
         scaling=scaling_types(real),
         grad_entropy=reals,

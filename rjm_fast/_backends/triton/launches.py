@@ -6,7 +6,6 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from ..interface import Launch, Options, Plan, Stage, real_dtype
 from .arguments import (
@@ -24,7 +23,7 @@ from .arguments import (
 )
 from .reduction import COUNT_SLOTS, new_workspace, reduction_of
 from .scaling import most_programs, scaling_of
-from .schedule import KernelForm, Layout, ScheduleKey, make_schedule
+from .schedule import KernelForm, ScheduleKey, layout_of, make_schedule
 from .signature import TYPE_NAMES, VECTOR_BYTES, Kernel, Runner, address_of
 from .tuning import Tuning
 
@@ -153,9 +152,9 @@ class SoftmaxLauncher:
             outer=shape[0],
             classes=shape[1],
             inner=shape[2] if len(shape) == 3 else 1,
-            logits=_layout(problem.logits),
-            probabilities=None if self._indexed else _layout(problem.target),
-            grad=None if launch.grad is None else _layout(launch.grad),
+            logits=layout_of(problem.logits),
+            probabilities=None if self._indexed else layout_of(problem.target),
+            grad=None if launch.grad is None else layout_of(launch.grad),
             soft=soft,
             weighted=soft and plan.has_weight,
             evenly_smoothed=is_evenly_smoothed(problem),
@@ -211,10 +210,3 @@ class SoftmaxLauncher:
 
 def _view(address: int, layout: tuple[int, ...] | None) -> View:
     return _NO_VIEW if layout is None else View(address & -VECTOR_BYTES, *layout)
-
-
-def _layout(tensor: Tensor) -> Layout:
-    dtype, strides = tensor.dtype, tensor.stride()
-    offset = tensor.data_ptr() % VECTOR_BYTES // dtype.itemsize
-    inner_stride = strides[2] if len(strides) == 3 and tensor.shape[2] > 1 else 0
-    return Layout(dtype, offset, strides[0], strides[1], inner_stride)

@@ -15,9 +15,9 @@ import triton.language as tl
 
 from .. import gpu
 from .kernels import KERNELS
-from .signature import VECTOR_BYTES, AlignedPointer, DeviceLimits, Kernel, Spec
+from .signature import REGISTER_FILE, VECTOR_BYTES, AlignedPointer, DeviceLimits, Kernel, Spec
 
-_REGISTER_FILE, _MOST_REGISTERS = 65536, 255  # of an NVIDIA multiprocessor, and of a thread
+_MOST_REGISTERS = 255  # of an NVIDIA thread
 
 
 def _aligned_paths(types: Any, path: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
@@ -50,7 +50,7 @@ def compile_unspilled(name: str, spec: Spec, target: Any, spills: Callable[[Any]
     Whether it does depends on the architecture and on ptxas. The arithmetic is the same.
     """
     kernel = compile_kernel(name, spec, target)
-    most = min(_REGISTER_FILE // (spec.warps * target.warp_size), _MOST_REGISTERS)
+    most = min(REGISTER_FILE // (spec.warps * target.warp_size), _MOST_REGISTERS)
     if target.backend == "cuda" and spec.registers < most and spills(kernel):
         return compile_kernel(name, spec, target, most)
     return kernel

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 import functools
 import math
@@ -9,8 +10,8 @@ from typing import NamedTuple
 
 import torch
 
-from .arguments import Specialization
-from .signature import TYPE_NAMES, VECTOR_BYTES, DeviceLimits
+from .arguments import Specialization, TileSpec
+from .signature import REGISTER_FILE, TYPE_NAMES, VECTOR_BYTES, DeviceLimits
 from .tuning import Tuning
 
 _MAX_THREADS = 1024
@@ -39,18 +40,18 @@ class ScheduleKey(NamedTuple):
     classes: int
     inner: int
     logits: Layout
-    probabilities: Layout | None
+    probabilities: Layout | None  # or a teacher's logits
     grad: Layout | None
-    soft: bool
-    weighted: bool
-    evenly_smoothed: bool
-    capped: bool
-    predicts: bool
-    with_moment: bool
-    differentiable_entropy: bool
-    with_entropy_gradient: bool
-    sums_only: bool
-    backward: bool
+    soft: bool = False
+    weighted: bool = False
+    evenly_smoothed: bool = False
+    capped: bool = False
+    predicts: bool = False
+    with_moment: bool = False
+    differentiable_entropy: bool = False
+    with_entropy_gradient: bool = False
+    sums_only: bool = False
+    backward: bool = False
 
 
 class KernelForm(enum.Enum):
@@ -110,8 +111,40 @@ def _tiling(
     key: ScheduleKey, across: bool, tuning: Tuning, limits: DeviceLimits
 ) -> tuple[_TileShape, Specialization]:
     """Return the part of a schedule that is the same for every batch size."""
-    tile = (_tile_across if across else _tile_along)(key, tuning, limits)
-    return tile, _specialization(key, tile, across, limits)
+    tile = (_tile_across if across else _tile_along)(key, _register_cost(key), tuning, limits)
+    return tile, _specialization(key, _tile_spec(key, tile, across, limits))
+
+
+def distillation_tile(
+    key: ScheduleKey, tuning: Tuning, limits: DeviceLimits
+) -> tuple[ScheduleKey, TileSpec]:
+    """Return the key with its dimensions as the kernel sees them, and the tile.
+
+    A row that does not fit one block is read a block at a time, and is never split.
+    """
+    across = _lies_across(key)
+    key, per_thread = _simplified(key, across), tuning.distillation_per_thread
+    sizes = dataclasses.replace(
+        tuning,
+        held_classes=32 * tuning.distillation_warps * per_thread,
+        held_per_thread=per_thread,
+        held_warps=tuning.distillation_warps,
+        across_classes=per_thread,
+        stream_vectors=max(per_thread * min(key.logits.dtype.itemsize, 4) // VECTOR_BYTES, 1),
+        stream_warps=tuning.distillation_warps,
+    )
+    cost = 2 if key.logits.dtype is torch.float64 else 1
+    tile = (_tile_across if across else _tile_along)(key, cost, sizes, limits)
+    most = REGISTER_FILE // (tile.warps * limits.warp_size)
+    tile = tile._replace(registers=min(tuning.distillation_registers, most))
+    return key, _tile_spec(key, tile, across, limits)
+
+
+def layout_of(tensor: torch.Tensor) -> Layout:
+    dtype, strides = tensor.dtype, tensor.stride()
+    offset = tensor.data_ptr() % VECTOR_BYTES // dtype.itemsize
+    inner_stride = strides[2] if len(strides) == 3 and tensor.shape[2] > 1 else 0
+    return Layout(dtype, offset, strides[0], strides[1], inner_stride)
 
 
 def _lies_across(key: ScheduleKey) -> bool:
@@ -153,8 +186,8 @@ def _register_cost(key: ScheduleKey) -> int:
     return 1 << sum(doublings)
 
 
-def _tile_along(key: ScheduleKey, tuning: Tuning, limits: DeviceLimits) -> _TileShape:
-    logits, classes, cost = key.logits, key.classes, _register_cost(key)
+def _tile_along(key: ScheduleKey, cost: int, tuning: Tuning, limits: DeviceLimits) -> _TileShape:
+    logits, classes = key.logits, key.classes
     size = logits.dtype.itemsize
     widest = VECTOR_BYTES // size
     vector, peeled = 1, False
@@ -192,8 +225,8 @@ def _tile_along(key: ScheduleKey, tuning: Tuning, limits: DeviceLimits) -> _Tile
     )
 
 
-def _tile_across(key: ScheduleKey, tuning: Tuning, limits: DeviceLimits) -> _TileShape:
-    logits, cost = key.logits, _register_cost(key)
+def _tile_across(key: ScheduleKey, cost: int, tuning: Tuning, limits: DeviceLimits) -> _TileShape:
+    logits = key.logits
     warps = _warps_for(tuning.group_warps, limits)
     block = _power_of_two(key.classes)
     held = block <= tuning.across_classes // cost
@@ -213,9 +246,7 @@ def _tile_across(key: ScheduleKey, tuning: Tuning, limits: DeviceLimits) -> _Til
     return _TileShape(block, rows, warps, vector, held)
 
 
-def _specialization(
-    key: ScheduleKey, tile: _TileShape, across: bool, limits: DeviceLimits
-) -> Specialization:
+def _tile_spec(key: ScheduleKey, tile: _TileShape, across: bool, limits: DeviceLimits) -> TileSpec:
     logits, probabilities = key.logits, key.probabilities
     widest = VECTOR_BYTES // logits.dtype.itemsize
 
@@ -230,18 +261,7 @@ def _specialization(
         # Single rows are not known to be adjacent: the next may belong to another image.
         return 0 if across and common == 1 else common
 
-    return Specialization(
-        logits_type=TYPE_NAMES[logits.dtype],
-        probability_type="" if probabilities is None else TYPE_NAMES[probabilities.dtype],
-        soft=key.soft,
-        weighted=key.weighted,
-        evenly_smoothed=key.evenly_smoothed,
-        capped=key.capped,
-        predicts=key.predicts,
-        with_moment=key.with_moment,
-        differentiable_entropy=key.differentiable_entropy,
-        with_entropy_gradient=key.with_entropy_gradient,
-        sums_only=key.sums_only,
+    return TileSpec(
         block=tile.block,
         rows=tile.rows,
         column=min(tile.block, widest) if tile.rows == 1 else tile.block,
@@ -256,8 +276,25 @@ def _specialization(
         span=tile.span,
         grad_span=tile.grad_span,
         logits_width=width(logits),
-        probability_width=0 if probabilities is None else width(probabilities),
+        target_width=0 if probabilities is None else width(probabilities),
         grad_width=width(key.grad or logits),
+    )
+
+
+def _specialization(key: ScheduleKey, tile: TileSpec) -> Specialization:
+    return Specialization(
+        **vars(tile),
+        logits_type=TYPE_NAMES[key.logits.dtype],
+        probability_type=TYPE_NAMES[key.probabilities.dtype] if key.probabilities else "",
+        soft=key.soft,
+        weighted=key.weighted,
+        evenly_smoothed=key.evenly_smoothed,
+        capped=key.capped,
+        predicts=key.predicts,
+        with_moment=key.with_moment,
+        differentiable_entropy=key.differentiable_entropy,
+        with_entropy_gradient=key.with_entropy_gradient,
+        sums_only=key.sums_only,
     )
 
 

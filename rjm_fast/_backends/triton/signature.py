@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 VECTOR_BYTES = 16
+REGISTER_FILE = 65536  # registers of an NVIDIA multiprocessor
 TYPE_NAMES = {
     torch.float32: "fp32",
     torch.float64: "fp64",

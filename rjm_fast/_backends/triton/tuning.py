@@ -21,6 +21,9 @@ class Tuning:
     stream_warps: int = 16
     stream_registers: int = 64  # a thread, with at most one option: two programs share a processor
     programs_per_processor: int = 2  # with fewer than this, longer rows take split-K
+    distillation_per_thread: int = 8  # classes that a thread takes in one step
+    distillation_warps: int = 8  # for a long row
+    distillation_registers: int = 128  # a thread: two programs share a processor
 
     def __post_init__(self) -> None:
         for name, value in dataclasses.asdict(self).items():
@@ -43,4 +46,12 @@ CANDIDATES = {
     "stream_1_vector": Tuning(stream_vectors=1),
     "stream_4_vectors": Tuning(stream_vectors=4, stream_registers=128),
     "split_sooner": Tuning(programs_per_processor=8),
+}
+DISTILLATION_CANDIDATES = {
+    "4_warps": Tuning(distillation_warps=4),
+    "16_warps": Tuning(distillation_warps=16),
+    "4_a_thread": Tuning(
+        distillation_per_thread=4, distillation_warps=16, distillation_registers=64
+    ),
+    "16_a_thread": Tuning(distillation_per_thread=16),
 }

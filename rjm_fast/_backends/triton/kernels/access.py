@@ -57,6 +57,7 @@ def row_start(view: View, rows: Rows, spec: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def locate(tile: tl.tensor, inputs: Inputs, spec: tl.constexpr) -> Rows:
+    """Any `inputs` will do that has `logits`, `rows`, `inner` and `classes`."""
     number = tile.to(tl.int64) * spec.rows + tl.arange(0, spec.rows)[None, :]
     together: tl.constexpr = spec.vector if spec.across else 1
     exists = number < rounded(inputs.rows, together)
@@ -155,6 +156,11 @@ def _span_for(width: int, span: int, rows: int, across: bool) -> int:
         return 0
     # With no contiguous axis, which one gets the threads depends on Triton's version.
     return span if width > 0 else 1
+
+
+@triton.constexpr_function
+def eviction_policy(last_read: bool, column_partials: bool) -> str:
+    return "evict_first" if last_read and column_partials else ""
 
 
 @triton.jit

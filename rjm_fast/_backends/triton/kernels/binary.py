@@ -42,7 +42,9 @@ def _store(
 ) -> None:
     if not_null(operand.base):
         narrowed = values.to(operand.base.dtype.element_ty)
-        tl.store(_pointers(operand, number, rank), narrowed, mask=inside)
+        pointers = _pointers(operand, number, rank)
+        tl.debug_barrier()  # the thread that overwrites a logit need not be the one that read it
+        tl.store(pointers, narrowed, mask=inside)
 
 
 @triton.jit

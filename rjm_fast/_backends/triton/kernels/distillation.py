@@ -1,8 +1,9 @@
 """The distillation loss and its gradient.
 
-A program owns a tile of whole rows, (rows, classes). It reads both models' logits for their online
-softmaxes, again for the loss, and a third time for the gradient, except that the forward KL's
-gradient needs no sum and is written in the second pass.
+A program owns a tile of whole rows, shaped as `access.py` says. It reads both models' logits for
+their online softmaxes, again for the loss, and a third time for the gradient, except that the
+forward KL's gradient needs no sum and is written in the second pass. Each pass runs the other way
+from the last, so that it starts with what is most likely still in L2.
 
 A student's class with most of the probability is the *pivot*. Its gradient is minus the sum of the
 others', in which nothing cancels.
@@ -16,11 +17,21 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..distillation import DistillationArguments, Levels, Logits
+from ..distillation import DistillationArguments, Levels, Scalars
 from ..tiling import TiledArguments
-from .access import rounded
+from .access import (
+    ClassIndex,
+    Rows,
+    block_index,
+    edge_index,
+    eviction_policy,
+    load_tile,
+    locate,
+    rounded,
+    store_tile,
+)
 from .distillation_math import LN_2, ClassTerms, Divergence, class_terms, make_divergence
-from .row_math import MINUS_INFINITY, capped_level, log1p, not_null, product
+from .row_math import MINUS_INFINITY, capped_level, log1p, not_null, product, reduce_like, shift_of
 from .scaling import (
     gradient_factor,
     load_rows,
@@ -34,11 +45,20 @@ from .tiling import as_real, for_each_tile
 LOG2_E = tl.constexpr(math.log2(math.e))
 
 
-class Rows(NamedTuple):
-    number: tl.tensor
-    outer: tl.tensor
-    inner: tl.tensor
-    exists: tl.tensor
+class Logits(NamedTuple):
+    """As they lie in memory."""
+
+    student: tl.tensor
+    teacher: tl.tensor
+
+
+class Block(NamedTuple):
+    """Some classes' levels in the two models. Padding reads as a class that both mask."""
+
+    classes: ClassIndex
+    student: tl.tensor
+    teacher: tl.tensor
+    slope: tl.tensor  # of the student's level
 
 
 class Softmax(NamedTuple):
@@ -48,228 +68,358 @@ class Softmax(NamedTuple):
     others: tl.tensor
 
 
-class Normalizers(NamedTuple):
+class Softmaxes(NamedTuple):
     student: Softmax
     teacher: Softmax
+    teacher_at_pivot: tl.tensor  # its level
+
+
+class Normalizers(NamedTuple):
+    student_top: tl.tensor
+    teacher_top: tl.tensor
     student_log2_sum: tl.tensor
     teacher_log2_sum: tl.tensor
-    log2_sum_ratio: tl.tensor
-    teacher_at_pivot: tl.tensor  # its level
-    has_pivot: tl.tensor
+    sum_ratio: tl.tensor  # the difference of those two, in `Scalars.ratio_unit`
+    pivot_level: tl.tensor  # the student's top; or NaN, which equals no level, if there is no pivot
+
+
+class Sums(NamedTuple):
+    loss: tl.tensor
+    surprise: tl.tensor  # the student's entropy, in bits
+    # These two leave out the pivot.
+    pull: tl.tensor
+    overlap: tl.tensor
+
+
+class Comparison(NamedTuple):
+    """What the second and third passes know of the rows."""
+
+    rows: Rows
+    normalizers: Normalizers
+    divergence: Divergence
+    factor: tl.tensor  # on the gradient
+    masked: tl.tensor  # the gradient is zero, whatever the row holds
+
+
+class Centering(NamedTuple):
+    by_overlap: tl.tensor  # the gradient is taken from the overlaps, and not from the pulls
+    center: tl.tensor  # the sum of those
+    pivot_gradient: tl.tensor
 
 
 @triton.jit
-def _locate(tile: tl.tensor, args: DistillationArguments, spec: tl.constexpr) -> Rows:
-    shape, lane = args.shape, tl.arange(0, spec.rows)[:, None]
-    if spec.adjacent == "rows":
-        tiles_each = (shape.inner - 1) // spec.rows + 1
-        outer, inner = tile // tiles_each, tile % tiles_each * spec.rows + lane
-        rows = Rows(outer * shape.inner + inner, outer, inner, inner < shape.inner)
-    else:
-        number = tile * spec.rows + lane
-        outer = number // shape.inner
-        rows = Rows(number, outer, number - outer * shape.inner, outer < shape.outer)
-    return rows
-
-
-@triton.jit
-def _pointers(logits: Logits, rows: Rows, classes: tl.tensor, spec: tl.constexpr) -> tl.tensor:
-    start = rows.outer * logits.outer_stride
-    start += rows.inner if spec.adjacent == "rows" else rows.inner * logits.inner_stride
-    if spec.adjacent == "classes":
-        offsets = rounded(start, spec.vector) + classes
-    else:
-        offsets = start + classes.to(tl.int64) * logits.class_stride
-    return logits.base + offsets
-
-
-@triton.jit
-def _classes(
-    step: tl.tensor, args: DistillationArguments, spec: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    classes = step * spec.block + tl.arange(0, spec.block)[None, :]
-    return classes, classes < rounded(args.shape.classes, spec.vector)
-
-
-@triton.jit
-def _read(
-    step: tl.tensor, rows: Rows, wanted: tl.tensor, args: DistillationArguments, spec: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Return a block's levels in the student and in the teacher, and the slope of the first."""
-    classes, inside = _classes(step, args, spec)
-    student = tl.load(_pointers(args.logits, rows, classes, spec), inside & wanted, MINUS_INFINITY)
-    pointers = _pointers(args.teacher_logits, rows, classes, spec)
-    teacher = as_real(tl.load(pointers, inside & wanted, MINUS_INFINITY), args.q)
-    student, slope = as_real(student, args.q), tl.full((1, 1), 1, args.q.dtype)
-    if spec.capped:
-        student, slope = capped_level(student, args.scalars.student)
-    if spec.teacher_capped:
-        teacher, _ = capped_level(teacher, args.scalars.teacher)
-    return student, teacher, slope
-
-
-@triton.jit
-def _write(
-    step: tl.tensor,
+def _load(
+    index: ClassIndex,
+    wanted: tl.tensor,
     rows: Rows,
-    active: tl.tensor,
-    values: tl.tensor,
     args: DistillationArguments,
+    in_body: tl.constexpr,
+    last_read: tl.constexpr,
     spec: tl.constexpr,
-) -> None:
-    classes, inside = _classes(step, args, spec)
-    values = tl.where(active, values, 0.0).to(args.grad.base.dtype.element_ty)
-    tl.debug_barrier()  # several threads may read a logit that one of them is about to overwrite
-    tl.store(_pointers(args.grad, rows, classes, spec), values, inside & rows.exists)
+) -> Logits:
+    eviction: tl.constexpr = eviction_policy(last_read, spec.column_partials)
+    width: tl.constexpr = spec.logits_width if in_body else 0
+    teacher_width: tl.constexpr = spec.target_width if in_body else 0
+    return Logits(
+        load_tile(args.logits, index, wanted, rows, MINUS_INFINITY, width, eviction, spec),
+        load_tile(args.teacher, index, wanted, rows, MINUS_INFINITY, teacher_width, eviction, spec),
+    )
 
 
 @triton.jit
-def _total(terms: tl.tensor) -> tl.tensor:
-    return tl.sum(terms, 1, keep_dims=True)
+def _make_block(index: ClassIndex, logits: Logits, scalars: Scalars, spec: tl.constexpr) -> Block:
+    student, teacher = (
+        as_real(logits.student, scalars.chain),
+        as_real(logits.teacher, scalars.chain),
+    )
+    slope = tl.full((1, 1), 1, student.dtype)
+    if spec.capped:
+        student, slope = capped_level(student, scalars.student)
+    if spec.teacher_capped:
+        teacher, _ = capped_level(teacher, scalars.teacher)
+    return Block(index, student, teacher, slope)
 
 
 @triton.jit
-def _add_class(lanes: Softmax, level: tl.tensor, model: Levels) -> Softmax:
-    """Each lane keeps a softmax of its own, which takes one exponential a class."""
-    decay = tl.exp2(tl.abs(level - lanes.top) * -model.unit_log2)
-    decay, rises = tl.where(level == MINUS_INFINITY, 0.0, decay), level > lanes.top
-    others = tl.where(rises, tl.fma(lanes.others, decay, decay), lanes.others + decay)
-    return Softmax(tl.where(rises, level, lanes.top), others)
+def _read_edges(
+    wanted: tl.tensor, rows: Rows, args: DistillationArguments, spec: tl.constexpr
+) -> Block:
+    index = edge_index(True, rows, args, spec)
+    return _make_block(
+        index, _load(index, wanted, rows, args, False, False, spec), args.scalars, spec
+    )
 
 
 @triton.jit
-def _combine(lanes: Softmax, model: Levels) -> Softmax:
-    """The sum is NaN for a row that has no distribution."""
-    top = tl.max(lanes.top, 1, keep_dims=True)
-    decay, at_top = tl.exp2((lanes.top - top) * model.unit_log2), lanes.top == top
-    below = _total(tl.fma(lanes.others, decay, tl.where(at_top, 0.0, decay)))
-    return Softmax(top, below + (_total(at_top.to(top.dtype)) - 1))
+def _pass_over_body(
+    visit: tl.constexpr,
+    state: tl.tensor,
+    known: tl.tensor,
+    steps: tl.tensor,
+    wanted: tl.tensor,
+    rows: Rows,
+    args: DistillationArguments,
+    number: tl.constexpr,
+    spec: tl.constexpr,
+) -> tl.tensor:
+    """Make pass 1, 2 or 3, in which `visit` takes the state and a block, and returns the next."""
+    last_read: tl.constexpr = number == (2 if spec.divergence == "forward" else 3)
+    step = tl.maximum(steps - 1, 0) if number == 2 else steps * 0
+    index = block_index(step, rows, spec)
+    ahead = _load(index, wanted & (steps > 0), rows, args, True, last_read, spec)
+    while steps > 0:
+        block = _make_block(block_index(step, rows, spec), ahead, args.scalars, spec)
+        steps -= 1
+        step = tl.maximum(step - 1, 0) if number == 2 else step + 1
+        # The next block is on its way during this one's arithmetic.
+        following = block_index(step, rows, spec)
+        ahead = _load(following, wanted & (steps > 0), rows, args, True, last_read, spec)
+        state = visit(state, block, known, args, True, spec)
+    return state
 
 
 @triton.jit
-def _normalize(
-    steps: tl.tensor, rows: Rows, wanted: tl.tensor, args: DistillationArguments, spec: tl.constexpr
-) -> Normalizers:
-    lowest = tl.full((spec.rows, spec.block), MINUS_INFINITY, args.q.dtype)
-    student = Softmax(lowest, tl.full((spec.rows, spec.block), 0, args.q.dtype))
-    teacher, at_pivot, step = student, lowest, 0
-    while step < steps:
-        student_level, teacher_level, _ = _read(step, rows, wanted, args, spec)
-        at_pivot = tl.where(student_level > student.top, teacher_level, at_pivot)
-        student = _add_class(student, student_level, args.scalars.student)
-        teacher = _add_class(teacher, teacher_level, args.scalars.teacher)
-        step += 1
-    p, y = _combine(student, args.scalars.student), _combine(teacher, args.scalars.teacher)
-    at_pivot = tl.max(tl.where(student.top == p.top, at_pivot, MINUS_INFINITY), 1, keep_dims=True)
-    spread = log1p(tl.abs(p.others - y.others) / (1 + tl.minimum(p.others, y.others))) * LOG2_E
-    log2_ratio = tl.where(p.others < y.others, -spread, spread)
+def _for_each_column(value: tl.constexpr, like: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    columns: tl.constexpr = spec.block // spec.column if spec.column_partials else spec.rows
+    return tl.full((1, columns), value, like.dtype)
+
+
+@triton.jit
+def _add_levels(old: Softmax, levels: tl.tensor, model: Levels) -> Softmax:
+    top = tl.maximum(reduce_like(levels, tl.max, old.top), old.top)
+    gaps, rises = levels - shift_of(top), top > old.top
+    below = reduce_like(tl.where(gaps == 0, 0.0, tl.exp2(gaps * model.unit_log2)), tl.sum, top)
+    ties = reduce_like(tl.where(gaps == 0, 1.0, 0.0), tl.sum, top) - tl.where(rises, 1.0, 0.0)
+    decay = tl.exp2((old.top - top) * model.unit_log2)
+    earlier = tl.where(rises, tl.fma(old.others, decay, decay), old.others)
+    return Softmax(top, earlier + (below + ties))
+
+
+@triton.jit
+def _add_to_softmaxes(
+    old: Softmaxes,
+    block: Block,
+    scalars: Scalars,
+    args: DistillationArguments,
+    in_body: tl.constexpr,
+    spec: tl.constexpr,
+) -> Softmaxes:
+    student = _add_levels(old.student, block.student, scalars.student)
+    at_top = tl.where(block.student - shift_of(student.top) == 0, block.teacher, MINUS_INFINITY)
+    at_pivot = reduce_like(at_top, tl.max, student.top)
+    at_pivot = tl.where(student.top > old.student.top, at_pivot, old.teacher_at_pivot)
+    return Softmaxes(student, _add_levels(old.teacher, block.teacher, scalars.teacher), at_pivot)
+
+
+@triton.jit
+def _total(columns: tl.tensor) -> tl.tensor:
+    return tl.sum(columns, 1, keep_dims=True)
+
+
+@triton.jit
+def _combine(columns: Softmax, model: Levels) -> Softmax:
+    top = tl.max(columns.top, 1, keep_dims=True)
+    gaps = columns.top - shift_of(top)
+    decay = tl.exp2(gaps * model.unit_log2)
+    below = _total(tl.fma(columns.others, decay, tl.where(gaps == 0, 0.0, decay)))
+    ties = _total(tl.where(gaps == 0, 1.0, 0.0))
+    return Softmax(top, below + tl.maximum(ties - 1, 0.0))
+
+
+@triton.jit
+def _find_softmaxes(
+    steps: tl.tensor, wanted: tl.tensor, rows: Rows, args: DistillationArguments, spec: tl.constexpr
+) -> Softmaxes:
+    scalars = args.scalars
+    lowest = _for_each_column(MINUS_INFINITY, scalars.chain, spec)
+    empty = Softmax(lowest, _for_each_column(0, scalars.chain, spec))
+    found = Softmaxes(empty, empty, lowest)
+    found = _pass_over_body(_add_to_softmaxes, found, scalars, steps, wanted, rows, args, 1, spec)
+    if spec.column_partials:
+        student = _combine(found.student, scalars.student)
+        at_top = tl.where(found.student.top == student.top, found.teacher_at_pivot, MINUS_INFINITY)
+        teacher = _combine(found.teacher, scalars.teacher)
+        found = Softmaxes(student, teacher, tl.max(at_top, 1, keep_dims=True))
+    if spec.peeled:
+        edges = _read_edges(wanted, rows, args, spec)
+        found = _add_to_softmaxes(found, edges, scalars, args, False, spec)
+    return found
+
+
+@triton.jit
+def _nan_if_undefined(model: Softmax) -> tl.tensor:
+    """Return NaN for a row that has no distribution, and otherwise 0."""
+    return model.others * 0 + model.top * 0
+
+
+@triton.jit
+def _normalizers(p: Softmax, y: Softmax, scalars: Scalars) -> Normalizers:
+    spread = log1p(tl.abs(p.others - y.others) / (1 + tl.minimum(p.others, y.others)))
+    sum_ratio = tl.where(p.others < y.others, -spread, spread) * scalars.inverse_ratio_unit
     p_log2_sum, y_log2_sum = log1p(p.others) * LOG2_E, log1p(y.others) * LOG2_E
-    return Normalizers(p, y, p_log2_sum, y_log2_sum, log2_ratio, at_pivot, p.others < 0.5)
+    pivot_level = tl.where(p.others < 0.5, p.top, float("nan"))
+    return Normalizers(p.top, y.top, p_log2_sum, y_log2_sum, sum_ratio, pivot_level)
 
 
 @triton.jit
 def _compare(
-    student: tl.tensor,
-    teacher: tl.tensor,
-    n: Normalizers,
-    divergence: Divergence,
-    args: DistillationArguments,
-    spec: tl.constexpr,
+    student: tl.tensor, teacher: tl.tensor, known: Comparison, scalars: Scalars, spec: tl.constexpr
 ) -> tuple[ClassTerms, tl.tensor]:
     """Return the terms of classes with these levels, and log2 p."""
-    scalars = args.scalars
-    student_gap, teacher_gap = student - n.student.top, teacher - n.teacher.top
-    log2_p = student_gap * scalars.student.unit_log2 - n.student_log2_sum
-    log2_y = teacher_gap * scalars.teacher.unit_log2 - n.teacher_log2_sum
-    difference = student_gap - teacher_gap * scalars.unit_ratio
-    log2_ratio = difference * scalars.student.unit_log2 - n.log2_sum_ratio
-    # The ratio is NaN at a class that both models mask.
-    log2_ratio = tl.where(log2_ratio == log2_ratio, log2_ratio, 0.0)
-    return class_terms(log2_ratio, tl.exp2(tl.maximum(log2_p, log2_y)), divergence, spec), log2_p
+    n = known.normalizers
+    student_gap, teacher_gap = student - n.student_top, teacher - n.teacher_top
+    log2_p = tl.fma(student_gap, scalars.student.unit_log2, -n.student_log2_sum)
+    log2_y = tl.fma(teacher_gap, scalars.teacher.unit_log2, -n.teacher_log2_sum)
+    ratio = tl.fma(student_gap, scalars.student.share, teacher_gap * -scalars.teacher.share)
+    ratio -= n.sum_ratio
+    ratio = tl.where(ratio == ratio, ratio, 0.0)  # it is NaN at a class that both models mask
+    greater = tl.exp2(tl.maximum(log2_p, log2_y))
+    return class_terms(ratio, greater, known.divergence, scalars, spec), log2_p
+
+
+@triton.jit
+def _write_gradient(
+    values: tl.tensor,
+    block: Block,
+    known: Comparison,
+    args: DistillationArguments,
+    in_body: tl.constexpr,
+    spec: tl.constexpr,
+) -> None:
+    values = tl.where(known.masked, 0.0, values * known.factor * block.slope)
+    store_tile(
+        args.grad, block.classes, known.rows, values, spec.grad_width if in_body else 0, spec
+    )
+
+
+@triton.jit
+def _add_to_sums(
+    sums: Sums,
+    block: Block,
+    known: Comparison,
+    args: DistillationArguments,
+    in_body: tl.constexpr,
+    spec: tl.constexpr,
+) -> Sums:
+    loss, surprise, pull, overlap = sums
+    terms, log2_p = _compare(block.student, block.teacher, known, args.scalars, spec)
+    loss += reduce_like(terms.loss, tl.sum, loss)
+    if spec.with_entropy:
+        surprise -= reduce_like(product(terms.student, log2_p), tl.sum, loss)
+    if spec.divergence == "forward":
+        _write_gradient(terms.pull, block, known, args, in_body, spec)
+    else:
+        is_pivot = block.student == known.normalizers.pivot_level
+        pull += reduce_like(tl.where(is_pivot, 0.0, terms.pull), tl.sum, loss)
+        if spec.divergence != "reverse":
+            overlap += reduce_like(tl.where(is_pivot, 0.0, terms.overlap), tl.sum, loss)
+    return Sums(loss, surprise, pull, overlap)
+
+
+@triton.jit
+def _find_sums(
+    steps: tl.tensor,
+    wanted: tl.tensor,
+    known: Comparison,
+    args: DistillationArguments,
+    spec: tl.constexpr,
+) -> Sums:
+    zero, rows = _for_each_column(0, args.scalars.chain, spec), known.rows
+    sums = Sums(zero, zero, zero, zero)
+    sums = _pass_over_body(_add_to_sums, sums, known, steps, wanted, rows, args, 2, spec)
+    if spec.column_partials:
+        sums = Sums(
+            _total(sums.loss), _total(sums.surprise), _total(sums.pull), _total(sums.overlap)
+        )
+    if spec.peeled:
+        sums = _add_to_sums(sums, _read_edges(wanted, rows, args, spec), known, args, False, spec)
+    return sums
+
+
+@triton.jit
+def _write_centered(
+    centering: Centering,
+    block: Block,
+    known: Comparison,
+    args: DistillationArguments,
+    in_body: tl.constexpr,
+    spec: tl.constexpr,
+) -> Centering:
+    terms, _ = _compare(block.student, block.teacher, known, args.scalars, spec)
+    values = terms.pull
+    if spec.divergence != "reverse":
+        values = tl.where(centering.by_overlap, terms.overlap, values)
+    values = tl.fma(terms.student, -centering.center, values)
+    is_pivot = block.student == known.normalizers.pivot_level
+    values = tl.where(is_pivot, centering.pivot_gradient, values)
+    _write_gradient(values, block, known, args, in_body, spec)
+    return centering
+
+
+@triton.jit
+def _center_pulls(
+    steps: tl.tensor,
+    found: Softmaxes,
+    sums: Sums,
+    known: Comparison,
+    args: DistillationArguments,
+    spec: tl.constexpr,
+) -> None:
+    """Write the gradient of a divergence that needs the sums."""
+    rows, normalizers, divergence, factor, masked = known
+    student = found.student
+    pivot = _compare(student.top, found.teacher_at_pivot, known, args.scalars, spec)[0]
+    has_pivot = student.top == normalizers.pivot_level
+    overlap = sums.overlap + tl.where(has_pivot, pivot.overlap, 0.0)
+    by_overlap = overlap < divergence.little_overlap
+    center = tl.where(by_overlap, overlap, sums.pull + tl.where(has_pivot, pivot.pull, 0.0))
+    of_others = student.others / (1 + student.others)
+    pivot_gradient = center * of_others - tl.where(by_overlap, sums.overlap, sums.pull)
+    centering = Centering(by_overlap, center, pivot_gradient)
+    factor *= tl.where(by_overlap, -divergence.overlap_weight, divergence.pull_weight)
+    known = Comparison(rows, normalizers, divergence, factor, masked)
+    _pass_over_body(_write_centered, centering, known, steps, ~masked, rows, args, 3, spec)
+    if spec.peeled:
+        _write_centered(centering, _read_edges(~masked, rows, args, spec), known, args, False, spec)
 
 
 @triton.jit
 def _do_tile(
     tile: tl.tensor, inverse_divisor: tl.tensor, tiled: TiledArguments, spec: tl.constexpr
 ) -> tl.tensor:
-    args, divergence = tiled.own, make_divergence(tiled.own, spec)
-    rows, by_row, has_grad = _locate(tile, args, spec), args.by_row, not_null(args.grad.base)
+    args = tiled.own
+    rows, by_row, has_grad = locate(tile, args, spec), args.by_row, not_null(args.grad.base)
     counted = rows.exists & (load_rows(by_row.mask, rows, 1) != 0)
     has_extras = not_null(by_row.row_loss) | not_null(by_row.entropy)
     wanted = needs_logits(counted, rows, tiled.scaling, has_extras)
-    all_steps = (args.shape.classes - 1) // spec.block + 1
+    all_steps = tl.cdiv(rounded(args.classes, spec.vector if spec.peeled else 1), spec.block)
     steps = tl.where(tl.max(tl.where(wanted, 1.0, 0.0)) > 0, all_steps, 0)
 
-    n = _normalize(steps, rows, wanted, args, spec)
-    undefined = (n.student.others + n.teacher.others) * 0
-    scales = read_scales(rows, tiled.scaling)
+    found = _find_softmaxes(steps, wanted, rows, args, spec)
+    undefined = _nan_if_undefined(found.student) + _nan_if_undefined(found.teacher)
+    scales, divergence = read_scales(rows, tiled.scaling), make_divergence(args, spec)
     factor, masked = gradient_factor(counted, scales, inverse_divisor)
-    factor, active = factor * args.scalars.chain + undefined, ~masked
-
-    losses = tl.full((spec.rows, spec.block), 0, args.q.dtype)
-    pulls, overlaps, surprise, step = losses, losses, losses, 0
+    known = Comparison(
+        Rows(rows.number, rows.exists & has_grad, rows.outer, rows.inner, rows.head, rows.body),
+        _normalizers(found.student, found.teacher, args.scalars),
+        divergence,
+        factor * args.scalars.chain + undefined,
+        masked,
+    )
     if spec.divergence == "forward":
         steps = tl.where(has_grad, all_steps, steps)
-    while step < steps:
-        student, teacher, slope = _read(step, rows, wanted, args, spec)
-        terms, log2_p = _compare(student, teacher, n, divergence, args, spec)
-        losses += terms.loss
-        if spec.with_entropy:
-            surprise -= product(terms.student, log2_p)
-        if spec.divergence == "forward":
-            if has_grad:
-                _write(step, rows, active, terms.pull * factor * slope, args, spec)
-        else:
-            is_pivot = (student == n.student.top) & n.has_pivot
-            pulls += tl.where(is_pivot, 0.0, terms.pull)
-            if spec.divergence != "reverse":
-                overlaps += tl.where(is_pivot, 0.0, terms.overlap)
-        step += 1
+    sums = _find_sums(steps, wanted, known, args, spec)
 
-    loss = _total(losses)
-    loss = tl.where(loss < 0, 0.0, loss) + undefined
+    loss = tl.where(sums.loss < 0, 0.0, sums.loss) * divergence.loss_weight + undefined
     weighted = weighted_loss(loss, counted, scales)
     store_rows(by_row.losses, 0, rows, weighted)
     store_rows(by_row.row_loss, 0, rows, tl.where(counted, loss, 0.0))
     if spec.with_entropy:
-        entropy = _total(surprise) * LN_2 + n.student.others * 0
+        entropy = sums.surprise * LN_2 + _nan_if_undefined(found.student)
         store_rows(by_row.entropy, 0, rows, tl.where(counted, entropy, 0.0))
-    if spec.divergence != "forward" and has_grad:
-        _center_pulls(
-            rows, active, factor, _total(pulls), _total(overlaps), n, divergence, args, spec
-        )
+    if spec.divergence != "forward":
+        _center_pulls(tl.where(has_grad, all_steps, 0), found, sums, known, args, spec)
     return weighted
-
-
-@triton.jit
-def _center_pulls(
-    rows: Rows,
-    active: tl.tensor,
-    factor: tl.tensor,
-    pulls: tl.tensor,
-    overlaps: tl.tensor,
-    n: Normalizers,
-    divergence: Divergence,
-    args: DistillationArguments,
-    spec: tl.constexpr,
-) -> None:
-    """Write the gradient, given the sums of the pulls and of the overlaps without the pivot's."""
-    pivot = _compare(n.student.top, n.teacher_at_pivot, n, divergence, args, spec)[0]
-    overlap = overlaps + tl.where(n.has_pivot, pivot.overlap, 0.0)
-    by_overlap = overlap < divergence.little_overlap
-    center = tl.where(by_overlap, overlap, pulls + tl.where(n.has_pivot, pivot.pull, 0.0))
-    of_others = n.student.others / (1 + n.student.others)
-    of_pivot = center * of_others - tl.where(by_overlap, overlaps, pulls)
-    factor *= tl.where(by_overlap, -divergence.overlap_weight, divergence.pull_weight)
-    # Backwards, so that it starts with what is most likely still in L2.
-    step = (args.shape.classes - 1) // spec.block + 1
-    while step > 0:
-        step -= 1
-        student, teacher, slope = _read(step, rows, active, args, spec)
-        terms, _ = _compare(student, teacher, n, divergence, args, spec)
-        centered = tl.where(by_overlap, terms.overlap, terms.pull) - terms.student * center
-        centered = tl.where((student == n.student.top) & n.has_pivot, of_pivot, centered)
-        _write(step, rows, active, centered * factor * slope, args, spec)
 
 
 @triton.jit

@@ -152,7 +152,7 @@ def make_constants(scalars: LossScalars) -> Constants:
 
 
 @triton.jit
-def _polynomial(x: tl.tensor, terms: tl.constexpr, count: tl.constexpr) -> tl.tensor:
+def polynomial(x: tl.tensor, terms: tl.constexpr, count: tl.constexpr) -> tl.tensor:
     """It takes the terms' `count`, as Triton 3.6 cannot interpret `len`."""
     # A bare number given to `fma` would be rounded to float32.
     value = tl.full(x.shape, terms[0], x.dtype)
@@ -165,7 +165,7 @@ def _polynomial(x: tl.tensor, terms: tl.constexpr, count: tl.constexpr) -> tl.te
 def exp2_pair(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Return 2**x and 2**x - 1, for x <= 0 or about."""
     terms: tl.constexpr = TAYLOR_TERMS if x.dtype == tl.float64 else CHEBYSHEV_TERMS
-    ratio = _polynomial(x, terms, 13 if x.dtype == tl.float64 else 6)
+    ratio = polynomial(x, terms, 13 if x.dtype == tl.float64 else 6)
     power = tl.exp2(x)
     return power, tl.where(x > (-0.5 if x.dtype == tl.float64 else -1.0), ratio * x, power - 1)
 
@@ -208,7 +208,7 @@ def capped_level(logit: tl.tensor, c: Constants) -> tuple[tl.tensor, tl.tensor]:
         to_one = decay * inverse
         sign = x.to(tl.int32, bitcast=True) & SIGN_BIT
         far = ((1 - to_one).to(tl.int32, bitcast=True) | sign).to(tl.float32, bitcast=True)
-        near = _polynomial(x * x, TANH_TERMS, 5) * x
+        near = polynomial(x * x, TANH_TERMS, 5) * x
         level = tl.where((tl.abs(x) < TANH_SERIES_END) | (logit == MINUS_INFINITY), near, far)
     return level, to_one * inverse
 

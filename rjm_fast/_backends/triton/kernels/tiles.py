@@ -8,7 +8,15 @@ import triton
 import triton.language as tl
 
 from ..arguments import KernelArguments, View
-from .access import ClassIndex, Rows, block_index, edge_index, load_tile, store_tile
+from .access import (
+    ClassIndex,
+    Rows,
+    block_index,
+    edge_index,
+    eviction_policy,
+    load_tile,
+    store_tile,
+)
 from .row_math import MINUS_INFINITY, Constants, RowGradient, class_gradient, share_of
 
 
@@ -44,7 +52,7 @@ def _with_shares(
     real: tl.constexpr = scalars.q.dtype
     probability, share = scalars.spread, scalars.spread
     if spec.probabilities:
-        probability_width: tl.constexpr = spec.probability_width if in_body else 0
+        probability_width: tl.constexpr = spec.target_width if in_body else 0
         probability = load_tile(
             inputs.probabilities, index, wanted, rows, 0, probability_width, eviction, spec
         ).to(real)
@@ -58,11 +66,6 @@ def _with_shares(
     return Tile(index, logit.to(real), probability, share)
 
 
-@triton.constexpr_function
-def _eviction(last_read: bool, column_partials: bool) -> str:
-    return "evict_first" if last_read and column_partials else ""
-
-
 @triton.jit
 def fetch_logits(
     step: tl.tensor,
@@ -73,7 +76,7 @@ def fetch_logits(
     spec: tl.constexpr,
 ) -> tl.tensor:
     """Return a block's logits as they lie in memory, for `make_block`."""
-    eviction: tl.constexpr = _eviction(last_read, spec.column_partials)
+    eviction: tl.constexpr = eviction_policy(last_read, spec.column_partials)
     index, view = block_index(step, rows, spec), args.inputs.logits
     return load_tile(view, index, wanted, rows, MINUS_INFINITY, spec.logits_width, eviction, spec)
 
@@ -88,7 +91,7 @@ def make_block(
     last_read: tl.constexpr,
     spec: tl.constexpr,
 ) -> Tile:
-    eviction: tl.constexpr = _eviction(last_read, spec.column_partials)
+    eviction: tl.constexpr = eviction_policy(last_read, spec.column_partials)
     index = block_index(step, rows, spec)
     return _with_shares(logit, index, wanted, rows, args, True, eviction, spec)
 
