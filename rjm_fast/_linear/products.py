@@ -24,6 +24,8 @@ _CPU_TILE_BYTES = 2 << 20  # a tile is used while it is still in cache
 _FEWEST_TILE_ROWS, _FEWEST_TILE_CLASSES = 1024, 512  # smaller products run below the peak rate
 _WORTH_TILES = 1 << 17  # multiply-adds; a smaller product takes less time than its copies
 _WORTH_ONEDNN = 1 << 28  # and this than oneDNN needs to generate code for a new shape
+_WORTH_SPLITTING = 256  # rows; with fewer, reading the weight is much of a product's time
+_UNPADDED_ROWS = 16  # up to here it is nearly all
 _CPU_PADS_FROM_CLASSES = 1 << 14
 _CUDA_ALIGNS_FROM_CLASSES = 1 << 12  # a narrower product takes less time than one more launch
 _REFUSAL = re.compile("dtype|support", re.IGNORECASE)  # in torch's and cuBLAS's messages
@@ -41,8 +43,8 @@ def pitch_of(classes: int, dtype: torch.dtype, device: torch.device) -> int:
 
 
 def row_multiple(device: torch.device) -> int:
-    """Return the number of rows whose multiples leave none of a product's own tiles part empty."""
-    return 256 if device.type == "cuda" else 16
+    """Return the number of rows whose multiples a product takes with the least padding."""
+    return 256 if device.type == "cuda" else 32
 
 
 def write_logits(out: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
@@ -51,14 +53,18 @@ def write_logits(out: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | Non
     if tiles is None:
         _affine(out, hidden, weight.t(), bias)
         return
-    hidden, stage_weight = _Stage(tiles)(hidden, tiles.rows[-1].stop), _Stage(tiles)
+    if parts := _split_before_padding(out, weight, tiles):
+        for rows in parts:
+            write_logits(out[rows], hidden[rows], weight, bias)
+        return
+    staged_rows, stage_weight = _staged_rows(hidden, tiles), _Stage(tiles)
     if bias is not None:
         bias = _Stage(tiles)(bias[:, None], tiles.classes[-1].stop)[:, 0]
     for classes in tiles.classes:
         right = stage_weight(weight[classes], _length(classes)).t()
         addend = None if bias is None else bias[classes]
-        for rows in tiles.rows:
-            _write_tile(out[rows, classes], hidden[rows], right, addend, tiles.call)
+        for rows, left in staged_rows:
+            _write_tile(out[rows, classes], left, right, addend, tiles.call)
 
 
 def write_hidden_gradient(out: Tensor, grad: Tensor, weight: Tensor) -> None:
@@ -69,6 +75,10 @@ def write_hidden_gradient(out: Tensor, grad: Tensor, weight: Tensor) -> None:
             torch.mm(grad, weight, out=out)
         else:
             out.copy_(_product(grad, weight))
+        return
+    if parts := _split_before_padding(grad, weight, tiles):
+        for rows in parts:
+            write_hidden_gradient(out[rows], grad[rows], weight)
         return
     total = _total_for(out, len(tiles.classes))
     stage_grad, stage_weight = _Stage(tiles), _Stage(tiles)
@@ -95,17 +105,21 @@ def add_weight_gradient(total: Tensor, grad: Tensor, hidden: Tensor, first: bool
     if tiles is None:
         total.addmm_(grad.t(), hidden, beta=0 if first else 1)
         return
-    hidden, stage_grad = _Stage(tiles)(hidden, tiles.rows[-1].stop), _Stage(tiles)
+    if total.itemsize > 2 and (parts := _split_before_padding(grad, hidden, tiles)):
+        for rows in parts:
+            add_weight_gradient(total, grad[rows], hidden[rows], first and rows.start == 0)
+        return
+    staged_rows, stage_grad = _staged_rows(hidden, tiles), _Stage(tiles)
     for classes in tiles.classes:
         out = total[classes]
         block_total = _total_for(out, len(tiles.rows))
-        for rows in tiles.rows:
+        for rows, right in staged_rows:
             tile, scale = _within_range(grad[rows, classes], tiles.dtype, dim=0)
             if tiles.call is Call.ONEDNN:  # the others read a transposed tile as it lies
                 left = stage_grad(tile.t(), _length(classes), _length(rows))
             else:
                 left = stage_grad(tile, _length(rows), _length(classes)).t()
-            _add_tile(block_total, left, hidden[rows], scale, tiles.call, first and rows.start == 0)
+            _add_tile(block_total, left, right, scale, tiles.call, first and rows.start == 0)
         if block_total is not out:
             out.copy_(block_total)
 
@@ -162,7 +176,7 @@ def _plan(
         if logits.numel() * features >= _WORTH_TILES and dtype is not torch.float64:
             # torch gives these to oneDNN too. Other 16-bit products it would emulate.
             if dtype is torch.bfloat16 and rounds_parts and compat.has_bfloat16_products():
-                if is_one_dtype and len(logits) % 128 == 0:  # there are few such shapes
+                if is_one_dtype and len(logits) % _row_step(len(logits)) == 0:
                     return None
                 return _small_tiles(logits, features, dtype, Call.PLAIN, is_padded=True)
             if _suits_onednn(logits, features):
@@ -191,15 +205,14 @@ def _small_tiles(
 ) -> _Tiles:
     """Split the logits so that a float32 tile, and the factors that go with it, are small.
 
-    oneDNN keeps half a MiB for each shape that it has seen, and the number of rows may be new in
-    every step. So padded tiles have one width, and one of 16 heights between two powers of two.
+    Padded tiles all have one width, and one of few heights.
     """
     rows, classes = logits.shape
     elements = (_CPU_TILE_BYTES if logits.is_cpu else _DEVICE_TILE_BYTES) // 4
     height = elements // max(min(classes, _FEWEST_TILE_CLASSES), features, 1)
     height = _power_of_two_below(max(height, _FEWEST_TILE_ROWS) + 1)
-    if is_padded and rows > 16:
-        rows = _round_up(rows, max(_power_of_two_below(min(rows, height)) // 16, 16))
+    if is_padded:
+        rows = _round_up(rows, _row_step(min(rows, height)))
 
     width = max(elements // max(min(rows, height), features, 1), _FEWEST_TILE_CLASSES)
     if classes < 2 * width:
@@ -212,6 +225,29 @@ def _small_tiles(
     else:
         class_slices = _class_slices(logits, width)
     return _Tiles(_slices(rows, height), class_slices, dtype, call, is_padded)
+
+
+def _row_step(rows: int) -> int:
+    """Return the step between the numbers of rows that oneDNN is given, near this number.
+
+    It keeps half a MiB for each shape that it has seen, and a head's rows may vary in every call.
+    So it sees at most 16 numbers between two powers of two.
+    """
+    return 1 if rows <= _UNPADDED_ROWS else max(_power_of_two_below(rows) // 16, 16)
+
+
+def _split_before_padding(logits: Tensor, factor: Tensor, tiles: _Tiles) -> list[slice] | None:
+    """Return the rows that need no padding and the few left, if padding alone would copy them all.
+
+    That costs another pass over the weight or its gradient, so it pays if the logits are larger.
+    """
+    if not (tiles.is_padded and tiles.call is Call.PLAIN and logits.dtype is factor.dtype):
+        return None
+    rows = len(logits)
+    most = rows - _UNPADDED_ROWS - 1  # so that the rest is padded, and has few shapes too
+    most -= most % _row_step(most)
+    pays = rows % _row_step(rows) != 0 and most >= max(factor.shape[1], _WORTH_SPLITTING)
+    return [slice(0, most), slice(most, rows)] if pays else None
 
 
 def _aligned_classes(logits: Tensor) -> int:
@@ -278,7 +314,7 @@ class _Stage:
         rows, columns = block.shape
         width = columns if width is None else width
         is_whole = (rows, columns) == (height, width)
-        is_laid_out = not self._tiles.is_padded or block.is_contiguous()  # as oneDNN wants it
+        is_laid_out = self._tiles.call is not Call.ONEDNN or block.is_contiguous()
         if is_whole and is_laid_out and block.dtype is self._tiles.dtype:
             return block
         if self._memory is None or len(self._memory) < height * width:
@@ -290,6 +326,11 @@ class _Stage:
         staged[:rows, columns:] = 0
         staged[rows:] = 0
         return staged
+
+
+def _staged_rows(hidden: Tensor, tiles: _Tiles) -> list[tuple[slice, Tensor]]:
+    """Stage the hidden states once, for all the blocks of classes."""
+    return [(rows, _Stage(tiles)(hidden[rows], _length(rows))) for rows in tiles.rows]
 
 
 def _within_range(grad: Tensor, dtype: torch.dtype, dim: int) -> tuple[Tensor, Tensor | None]:

@@ -200,7 +200,16 @@ def test_onednn_sees_few_shapes_however_the_rows_vary(machine, dtype):
         errors_of_all_products(machine, (rows, 64, 150), dtype, dtype)
     assert {product.dtype for product in machine.done} == {dtype}
     assert {product.name == "onednn_product" for product in machine.done} == {dtype is F32}
-    assert len({product.shape for product in machine.done}) <= 3 * 4
+    assert len({product.shape for product in machine.done}) <= 4 * 5  # 4 heights
+
+
+@on("bfloat16 cpu")
+@pytest.mark.parametrize("total_dtype", [F32, BF16], ids=str)
+def test_of_many_rows_only_the_last_few_are_padded(machine, total_dtype):
+    errors = errors_of_all_products(machine, (600, 16, 100), BF16, BF16, total_dtype)
+    assert all(error < step_of(BF16) for error in errors), errors
+    shapes = [(576, 16, 100), (32, 16, 100), (576, 100, 16), (32, 100, 16)]
+    assert [product.shape for product in machine.done[:4]] == shapes
 
 
 @on("plain cpu")
