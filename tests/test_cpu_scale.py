@@ -9,10 +9,11 @@ import sys
 import pytest
 import torch
 
-from rjm_fast import rjm_loss, rjm_loss_and_grad
+from rjm_fast import distillation_loss, rjm_loss, rjm_loss_and_grad
 from rjm_fast._cli import measurement
 
 from .huge import HUGE_SHAPES, check_the_last_rows
+from .losses.reference import distillation_and_gradient
 from .reference import assert_close, expect
 from .samples import LAYOUTS, OPTIONS, make_case
 from .subjects.subject import assert_same
@@ -124,6 +125,43 @@ def test_memory_beyond_the_logits(shape, inplace, gradients):
     trial()()
     used = measurement.weigh(trial, leaf.device)["peak_bytes"] / leaf.nbytes
     assert used == pytest.approx(gradients, abs=0.1)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("loss", [rjm_loss, distillation_loss])
+@pytest.mark.parametrize("shape", [(32, 151936), (256, 32000)], ids=str)
+def test_the_memory_of_transposed_logits_does_not_grow_with_the_threads(threads, loss, shape):
+    logits, other = (torch.zeros(shape[::-1]).t() for _ in range(2))
+    logits.requires_grad_()
+
+    def trial():
+        return lambda: torch.autograd.grad(loss(logits, other, backend="cpu"), logits)
+
+    threads(16)
+    trial()()
+    assert measurement.weigh(trial, logits.device)["peak_bytes"] < logits.nbytes + (8 << 20)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"q": 0.0}, {"q": 1.0}, {"jsd_beta": 0.3}],
+    ids=str,
+)
+def test_distillation_reads_transposed_logits_again_if_it_cannot_hold_them(threads, options):
+    """One thread holds its tile, and three do not. The last has a single row."""
+    logits, teacher = (3 * torch.randn(65001, 65).t() for _ in range(2))
+    logits[::4, -1] += 30
+    logits.requires_grad_()
+    options, found = {"reduction": "none", **options}, []
+    for count in (1, 3):
+        threads(count)
+        loss = distillation_loss(logits, teacher, backend="cpu", **options)
+        found.append((loss, *torch.autograd.grad(loss.sum(), logits)))
+    assert_same(*found)
+    some, (loss, grad) = [0, 31, 33, 64], found[1]
+    exact_loss, exact_grad = distillation_and_gradient(logits[some], teacher[some], **options)
+    assert_close(loss[some], exact_loss)
+    assert_close(grad[some], exact_grad)
 
 
 @pytest.mark.huge

@@ -37,8 +37,10 @@ def _sanitized_best():
 
 def _sanitized_widest():
     # The portable code at AVX-512's width: all of that variant but its intrinsics.
-    # Its shards are so small that the suite's wide rows take split-K.
-    flags = ("-DRJM_PORTABLE_BYTES=64", "-DRJM_SHARD_CLASSES=200", "-Wno-psabi")
+    # Its shards are so small that the suite's wide rows take split-K, and it holds no whole tile
+    # of a distillation's rows in lanes.
+    sizes = ("-DRJM_SHARD_CLASSES=200", "-DRJM_MOST_HELD_CLASSES=0")
+    flags = ("-DRJM_PORTABLE_BYTES=64", *sizes, "-Wno-psabi")
     return _sanitized("cpu-sanitized-512", "baseline", *flags)
 
 

@@ -77,6 +77,6 @@ template <InstructionSet>
 double distillation_loss(const DistillationCall&, const Range&);
 
 template <InstructionSet>
-size_t distillation_scratch_bytes(const DistillationCall&);
+size_t distillation_scratch_bytes(const DistillationCall&, const Range&);
 
 }  // namespace rjm

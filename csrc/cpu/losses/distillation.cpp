@@ -3,6 +3,9 @@
 // Each model's logits come from memory once, into a tile of bands that stays in cache for the other
 // passes. A tile is one long row, or else one row in each lane. Values that belong to a row are
 // bands too, so the two differ only in how they are copied and in whether lanes are combined.
+//
+// With many classes in lanes, the threads' tiles would not fit in the cache that they share.
+// Then only a block of each is held, and each pass reads the logits again.
 #include "distillation_math.h"
 #include "staging.h"
 
@@ -14,7 +17,13 @@ constexpr int kParts = 2;
 constexpr int64_t kBlockBands = 32;
 // Below this, finishing a row by itself costs more than transposing it.
 constexpr int64_t kFewestLongRowClasses = 128;
-constexpr int64_t kMostClassesInLanes = 1 << 18;  // which bounds the tile
+// The classes of a tile with rows in lanes that a thread may always hold, those that it holds at
+// most, and those of all threads together. Tests lower the second.
+#ifndef RJM_MOST_HELD_CLASSES
+#define RJM_MOST_HELD_CLASSES (1 << 16)
+#endif
+constexpr int64_t kOwnClasses = 1 << 12, kMostHeldClasses = RJM_MOST_HELD_CLASSES,
+                  kSharedClasses = 1 << 17;
 // The gradient of a class with more than this of the student's probability is found as minus the
 // sum of the others', in which nothing cancels.
 constexpr double kConfident = 0.75;
@@ -28,8 +37,13 @@ class Distillation {
  public:
   static bool has_rows_in_lanes(const DistillationCall& call) {
     const bool rows_adjacent = call.strides.inner == 1 && call.inner >= kBand;
-    return call.classes < kFewestLongRowClasses ||
-           (call.strides.classes != 1 && rows_adjacent && call.classes <= kMostClassesInLanes);
+    return call.classes < kFewestLongRowClasses || (call.strides.classes != 1 && rows_adjacent);
+  }
+
+  static bool holds_tile(const DistillationCall& call, const Range& range) {
+    if (!has_rows_in_lanes(call)) return true;
+    const int64_t share = kSharedClasses * (range.end - range.begin) / (call.outer * call.inner);
+    return call.classes <= lesser(greater(share, kOwnClasses), kMostHeldClasses);
   }
 
   static int64_t band_count(const DistillationCall& call) {
@@ -37,21 +51,26 @@ class Distillation {
   }
 
   // Copies may run over by a band.
-  static int64_t plane_size(const DistillationCall& call) { return (band_count(call) + 2) * kBand; }
+  static int64_t plane_size(const DistillationCall& call, const Range& range) {
+    return ((holds_tile(call, range) ? band_count(call) : kBlockBands) + 2) * kBand;
+  }
 
-  static size_t scratch_bytes(const DistillationCall& call) {
-    return static_cast<size_t>((call.softcap > 0 ? 4 : 3) * plane_size(call)) * sizeof(Real);
+  static size_t scratch_bytes(const DistillationCall& call, const Range& range) {
+    return static_cast<size_t>((call.softcap > 0 ? 4 : 3) * plane_size(call, range)) * sizeof(Real);
   }
 
   Distillation(const DistillationCall& call, const Range& range)
       : call_(call),
         range_(range),
         rows_in_lanes_(has_rows_in_lanes(call)),
+        holds_tile_(holds_tile(call, range)),
         bands_(band_count(call)),
+        plane_size_(plane_size(call, range)),
         student_(
             model_of(call.logits, call.dtype, call.strides, call.logit_scale, call.softcap, 0)),
         teacher_(model_of(call.teacher_logits, call.teacher_dtype, call.teacher_strides,
                           call.teacher_logit_scale, call.teacher_softcap, 1)),
+        common_unit_(common_unit_of(student_.unit, teacher_.unit)),
         overlaps_(plane(2)),
         slopes_(call.softcap > 0 ? plane(3) : nullptr) {}
 
@@ -95,9 +114,7 @@ class Distillation {
     V undefined;  // NaN if either model has no distribution, and otherwise 0
   };
 
-  Real* plane(int index) const {
-    return static_cast<Real*>(range_.scratch) + index * plane_size(call_);
-  }
+  Real* plane(int index) const { return static_cast<Real*>(range_.scratch) + index * plane_size_; }
 
   Model model_of(const void* logits, DType dtype, Strides strides, double scale, double softcap,
                  int index) const {
@@ -105,9 +122,31 @@ class Distillation {
     return {logits, dtype, strides, unit, softcap > 0 ? scale / softcap : 0, plane(index)};
   }
 
+  // No gap grows in this unit, so none overflows. The student's shrink by a power of two, which is
+  // exact.
+  static double common_unit_of(double student_unit, double teacher_unit) {
+    double unit = student_unit;
+    while (unit > 0 && unit < teacher_unit) unit *= 2;
+    return unit;
+  }
+
   static RJM_INLINE V band_at(const Real* plane, int64_t band) {
     return load_band<kParts>(plane + band * kBand);
   }
+
+  // The bands [begin, end) of a tile, which lie at [first, last) in the planes.
+  struct Block {
+    int64_t begin, end, first, last;
+  };
+
+  RJM_INLINE Block block_from(int64_t begin) const {
+    const int64_t end = lesser(begin + kBlockBands, bands_), first = holds_tile_ ? begin : 0;
+    return {begin, end, first, first + end - begin};
+  }
+
+  struct DoNothing {
+    RJM_INLINE void operator()(const Block&) const {}
+  };
 
   template <class Divergence>
   RJM_NOINLINE double run(const Divergence divergence) {
@@ -122,7 +161,7 @@ class Distillation {
         loss = compare(divergence, rows, normalizers);
         entropy = normalizers.entropy;
       } else if (call_.grad != nullptr) {
-        write_gradient(rows, [](int64_t) RJM_LAMBDA { return V{}; });
+        write_gradient(rows, DoNothing{}, [](int64_t) RJM_LAMBDA { return V{}; });
       }
       total += close(rows, loss, entropy);
     }
@@ -190,50 +229,79 @@ class Distillation {
     }
   }
 
-  RJM_NOINLINE void read_block(const Model& model, const Offsets& offsets, int64_t begin,
-                               int64_t end) const {
+  RJM_NOINLINE void copy_block(const Model& model, const Offsets& offsets,
+                               const Block block) const {
     const int64_t stride = model.strides.classes;
-    Real* const levels = model.levels;
+    Real* to = model.levels + block.first * kBand;
     with_source(model.logits, model.dtype, [&](auto* logits) RJM_LAMBDA {
       if (!rows_in_lanes_) {
-        const int64_t first = begin * kBand, last = lesser(end * kBand, call_.classes);
+        const int64_t first = block.begin * kBand, last = lesser(block.end * kBand, call_.classes);
         read_run(logits + offsets.of_row[0] + first * stride, stride,
-                 static_cast<int>(last - first), levels + first);
-        if (last == call_.classes) store_band(levels + last, minus_infinity<V>());
+                 static_cast<int>(last - first), to);
+        if (last == call_.classes) store_band(to + (last - first), minus_infinity<V>());
       } else if (offsets.adjacent) {
-        for (int64_t c = begin; c < end; ++c) {
-          read_run(logits + offsets.of_row[0] + c * stride, 1, kBand, levels + c * kBand);
+        const auto* const start = logits + offsets.of_row[0];
+        const int64_t size = sizeof *logits, ahead = kBlockBands * stride * size;
+        for (int64_t c = block.begin; c < block.end; ++c, to += kBand) {
+          if (!holds_tile_) prefetch<kBand>(start + c * stride, ahead);
+          read_run(start + c * stride, 1, kBand, to);
         }
       } else {
-        for (int64_t c = begin; c < end; ++c) {
+        for (int64_t c = block.begin; c < block.end; ++c, to += kBand) {
 #pragma GCC unroll 4
           for (int lane = 0; lane < kBand; ++lane) {
-            levels[c * kBand + lane] = read_one<Real>(logits + c * stride + offsets.of_row[lane]);
+            to[lane] = read_one<Real>(logits + c * stride + offsets.of_row[lane]);
           }
         }
       }
     });
   }
 
-  // Fills the model's plane of levels, and returns each row's highest.
-  RJM_NOINLINE V read(const Model& model, const Rows& rows, Real* slopes) const {
-    Offsets offsets;
-    find_offsets(model.strides, rows, offsets);
+  // Fills a block of the model's plane of levels.
+  RJM_INLINE void read_block(const Model& model, const Offsets& offsets, const Block block,
+                             Real* slopes) const {
+    copy_block(model, offsets, block);
+    if (model.cap_ratio == 0) return;
     LossConstants<Vec<Real>> cap{};
     cap.cap_decay_log2 = splat<Vec<Real>>(-2 * kLog2E * model.cap_ratio);
     Real* const levels = model.levels;
+    for (int64_t band = block.first; band < block.last; ++band) {
+      const Level<V> level = level_of<true>(band_at(levels, band), cap);
+      store_band(levels + band * kBand, level.value);
+      if (slopes != nullptr) store_band(slopes + band * kBand, level.slope);
+    }
+  }
+
+  // The first pass. Returns each row's highest level.
+  RJM_NOINLINE V read(const Model& model, const Rows& rows, Real* slopes) const {
+    Offsets offsets;
+    find_offsets(model.strides, rows, offsets);
+    const Real* const levels = model.levels;
     V top = minus_infinity<V>();
     for (int64_t begin = 0; begin < bands_; begin += kBlockBands) {
-      const int64_t end = lesser(begin + kBlockBands, bands_);
-      read_block(model, offsets, begin, end);
-      for (int64_t band = begin; band < end && model.cap_ratio > 0; ++band) {
-        const Level<V> level = level_of<true>(band_at(levels, band), cap);
-        store_band(levels + band * kBand, level.value);
-        if (slopes != nullptr) store_band(slopes + band * kBand, level.slope);
+      const Block block = block_from(begin);
+      read_block(model, offsets, block, slopes);
+      for (int64_t band = block.first; band < block.last; ++band) {
+        top = larger(top, band_at(levels, band));
       }
-      for (int64_t band = begin; band < end; ++band) top = larger(top, band_at(levels, band));
     }
     return rows_in_lanes_ ? top : M::splat(largest_lane(largest_part(top)));
+  }
+
+  RJM_NOINLINE void read_again(const Model& model, const Rows& rows, const Block block,
+                               Real* slopes) const {
+    Offsets offsets;
+    find_offsets(model.strides, rows, offsets);
+    read_block(model, offsets, block, slopes);
+  }
+
+  // Returns what gives a later pass both models' levels.
+  RJM_INLINE auto fill_levels(const Rows& rows) const {
+    return [this, &rows](const Block& block) RJM_LAMBDA {
+      if (holds_tile_) return;
+      read_again(student_, rows, block, slopes_);
+      read_again(teacher_, rows, block, nullptr);
+    };
   }
 
   // Asks for the next tile of a model while this one is in use.
@@ -252,16 +320,18 @@ class Distillation {
             (rows_in_lanes_ && stride != 1 ? stride : kBand) * bytes};
   }
 
-  // Sums over the classes: add(band, sums) for each band, and done(begin, end) after each block.
-  template <int Count, class Add, class Done>
-  RJM_INLINE void sum_classes(V (&totals)[Count], Add add, Done done) const {
+  // Sums over the classes. For each block: fill(block), add(band, sums) for each of its bands in
+  // the planes, and done(block).
+  template <int Count, class Fill, class Add, class Done = DoNothing>
+  RJM_INLINE void sum_classes(V (&totals)[Count], Fill fill, Add add, Done done = {}) const {
     WideBandSum<Real, kParts> wide[Count] = {};
     const int64_t bands = bands_;
     for (int64_t begin = 0; begin < bands; begin += kBlockBands) {
-      const int64_t end = lesser(begin + kBlockBands, bands);
+      const Block block = block_from(begin);
+      fill(block);
       V sums[Count] = {};
-      for (int64_t band = begin; band < end; ++band) add(band, sums);
-      done(begin, end);
+      for (int64_t band = block.first; band < block.last; ++band) add(band, sums);
+      done(block);
       if (rows_in_lanes_ && bands <= kBlockBands) {
         RJM_EACH_PART(Count) totals[k] = sums[k];
         return;
@@ -269,11 +339,6 @@ class Distillation {
       RJM_EACH_PART(Count) wide[k].add(sums[k]);
     }
     RJM_EACH_PART(Count) totals[k] = by_row(wide[k]);
-  }
-
-  template <int Count, class Add>
-  RJM_INLINE void sum_classes(V (&totals)[Count], Add add) const {
-    sum_classes(totals, add, [](int64_t, int64_t) {});
   }
 
   RJM_NOINLINE V by_row(const WideBandSum<Real, kParts>& sum) const {
@@ -291,7 +356,7 @@ class Distillation {
     // The difference is summed by itself, as it has the digits that the two sums round away.
     enum { kStudent, kTeacher, kDifference };
     V totals[3];
-    sum_classes(totals, [=](int64_t band, V* sums) RJM_LAMBDA {
+    sum_classes(totals, fill_levels(rows), [=](int64_t band, V* sums) RJM_LAMBDA {
       fetch(band);
       const V student = M::exp2((band_at(students, band) - student_top) * student_unit);
       const V teacher = M::exp2((band_at(teachers, band) - teacher_top) * teacher_unit);
@@ -304,22 +369,26 @@ class Distillation {
     const V log2_lesser = M::log1p(lesser_sum - one) * to_log2;
     const V log2_spread = M::log1p(M::abs(difference) / lesser_sum) * to_log2;
     const V log2_ratio = M::copysign(log2_spread, difference);
-    return {student_top,
-            teacher_top,
-            log2_lesser + larger(V{}, log2_ratio),
-            log2_lesser + larger(V{}, -log2_ratio),
-            log2_ratio,
-            totals[kStudent],
-            call_.entropy != nullptr ? entropy_of_student(student_top, totals[kStudent]) : V{},
-            difference - difference};
+    return {
+        student_top,
+        teacher_top,
+        log2_lesser + larger(V{}, log2_ratio),
+        log2_lesser + larger(V{}, -log2_ratio),
+        log2_ratio,
+        totals[kStudent],
+        call_.entropy != nullptr ? entropy_of_student(rows, student_top, totals[kStudent]) : V{},
+        difference - difference};
   }
 
-  RJM_NOINLINE V entropy_of_student(const V top, const V sum) const {
+  RJM_NOINLINE V entropy_of_student(const Rows& rows, const V top, const V sum) const {
     const V unit = splat<V>(student_.unit * kLog2E), one = splat<V>(1);
     const Real* const levels = student_.levels;
     enum { kBelowTop, kMoment };
     V totals[2];
-    sum_classes(totals, [=](int64_t band, V* sums) RJM_LAMBDA {
+    const auto fill = [&](const Block& block) RJM_LAMBDA {
+      if (!holds_tile_) read_again(student_, rows, block, nullptr);
+    };
+    sum_classes(totals, fill, [=](int64_t band, V* sums) RJM_LAMBDA {
       const V gap = (band_at(levels, band) - top) * unit, exp = M::exp2(gap);
       sums[kBelowTop] += choose(gap == V{}, V{}, exp);
       sums[kMoment] -= product(exp, gap);
@@ -332,9 +401,14 @@ class Distillation {
   // Returns the rows' losses, and writes their gradient.
   template <class Divergence>
   RJM_INLINE V compare(const Divergence& divergence, const Rows& rows, const Normalizers n) const {
-    const V student_unit = splat<V>(student_.unit * kLog2E);
+    // Both models' gaps are brought to one unit, to be subtracted.
+    const V shrink = splat<V>(student_.unit / common_unit_);
+    const V minus_student_top = -n.student_top * shrink;
+    const V student_unit = splat<V>(common_unit_ * kLog2E);
     const V teacher_unit = splat<V>(teacher_.unit * kLog2E);
-    const V minus_unit_ratio = splat<V>(-teacher_.unit / student_.unit);
+    const V minus_unit_ratio = splat<V>(-teacher_.unit / common_unit_);
+    const V small_unit = splat<V>(common_unit_ * kLog2E / kRatioHeadroom);
+    const V minus_small_sum_ratio = n.log2_sum_ratio * splat<V>(-1 / kRatioHeadroom);
     const Prefetcher fetch = prefetcher_of(teacher_, rows);
     // Once a band has been read, its pull and its p take its place.
     Real *const students = student_.levels, *const teachers = teacher_.levels;
@@ -348,16 +422,16 @@ class Distillation {
     V totals[Divergence::kPullIsGradient ? 1 : Divergence::kHasOverlap ? 3 : 2];
     const auto add = [=](int64_t band, V* sums) RJM_LAMBDA {
       fetch(band);
-      const V student_gap = band_at(students, band) - n.student_top;
+      const V student_gap = M::fma(band_at(students, band), shrink, minus_student_top);
       const V teacher_gap = band_at(teachers, band) - n.teacher_top;
-      const V log2_ratio = M::fma(M::fma(teacher_gap, minus_unit_ratio, student_gap), student_unit,
-                                  -n.log2_sum_ratio);
+      const V small_ratio = M::fma(M::fma(teacher_gap, minus_unit_ratio, student_gap), small_unit,
+                                   minus_small_sum_ratio);
       const V greater_share =
           M::exp2(larger(M::fma(student_gap, student_unit, -n.student_log2_sum),
                          M::fma(teacher_gap, teacher_unit, -n.teacher_log2_sum)));
       // The ratio is NaN at a class that both models mask.
       const ClassTerms<V> terms =
-          divergence.terms(choose(log2_ratio == log2_ratio, log2_ratio, V{}), greater_share);
+          divergence.terms(choose(small_ratio == small_ratio, small_ratio, V{}), greater_share);
       sums[kLoss] += terms.loss;
       store_band(students + band * kBand, terms.pull);
       if constexpr (!Divergence::kPullIsGradient) {
@@ -369,25 +443,37 @@ class Distillation {
         store_band(overlaps + band * kBand, terms.overlap);
       }
     };
-    sum_classes(totals, add, [&](int64_t begin, int64_t end) RJM_LAMBDA {
+    sum_classes(totals, fill_levels(rows), add, [&](const Block& block) RJM_LAMBDA {
       if (Divergence::kPullIsGradient && call_.grad != nullptr) {
-        write_block(scaled, offsets, begin, end);
+        write_block(scaled, offsets, block);
       }
     });
     if constexpr (!Divergence::kPullIsGradient) {
       if (call_.grad != nullptr) {
         const V overlap =
             Divergence::kHasOverlap ? totals[sizeof totals / sizeof(V) - 1] : splat<V>(1);
-        center_pulls(scaled, divergence.weights, Divergence::kHasOverlap, totals[kPull], overlap,
-                     n.student_sum);
+        const auto write = [&](auto fill_terms) RJM_LAMBDA {
+          center_pulls(scaled, divergence.weights, Divergence::kHasOverlap, totals[kPull], overlap,
+                       n.student_sum, fill_terms);
+        };
+        if (holds_tile_) {
+          write(DoNothing{});
+        } else {
+          write([add, fill = fill_levels(rows)](const Block& block) RJM_LAMBDA {
+            fill(block);
+            V unused[3] = {};
+            for (int64_t band = block.first; band < block.last; ++band) add(band, unused);
+          });
+        }
       }
     }
     return larger(V{}, totals[kLoss]) + n.undefined;
   }
 
   // Writes the gradient from the planes of pulls, probabilities and overlaps.
+  template <class Fill>
   RJM_NOINLINE void center_pulls(Rows rows, const GradientWeights weights, bool has_overlap,
-                                 V pull_sum, V overlap_sum, V student_sum) const {
+                                 V pull_sum, V overlap_sum, V student_sum, Fill fill) const {
     const Real *const pulls = student_.levels, *const students = teacher_.levels;
     const auto by_overlap = overlap_sum < splat<V>(weights.little_overlap);
     const Real* const overlaps = has_overlap && any(by_overlap) ? overlaps_ : pulls;
@@ -399,12 +485,12 @@ class Distillation {
     };
     V others[1] = {};
     if (any(student_sum * confident < splat<V>(1.01))) {
-      sum_classes(others, [=](int64_t band, V* sums) RJM_LAMBDA {
+      sum_classes(others, fill, [=](int64_t band, V* sums) RJM_LAMBDA {
         sums[0] += choose(band_at(students, band) > confident, V{}, centered(band));
       });
     }
     const V of_confident = -others[0];
-    write_gradient(rows, [=](int64_t band) RJM_LAMBDA {
+    write_gradient(rows, fill, [=](int64_t band) RJM_LAMBDA {
       return choose(band_at(students, band) > confident, of_confident, centered(band));
     });
   }
@@ -413,28 +499,29 @@ class Distillation {
     return largest_lane(largest_part(choose(mask, splat<V>(1), V{}))) > 0;
   }
 
-  template <class Gradient>
-  RJM_INLINE void write_gradient(const Rows& rows, Gradient gradient) const {
+  template <class Fill, class Gradient>
+  RJM_INLINE void write_gradient(const Rows& rows, Fill fill, Gradient gradient) const {
     Offsets offsets;
     find_offsets(call_.grad_strides, rows, offsets);
     Real* const values = student_.levels;
     for (int64_t begin = 0; begin < bands_; begin += kBlockBands) {
-      const int64_t end = lesser(begin + kBlockBands, bands_);
-      for (int64_t band = begin; band < end; ++band)
+      const Block block = block_from(begin);
+      fill(block);
+      for (int64_t band = block.first; band < block.last; ++band) {
         store_band(values + band * kBand, gradient(band));
-      write_block(rows, offsets, begin, end);
+      }
+      write_block(rows, offsets, block);
     }
   }
 
   // Scales a block of the student's plane, which holds the gradient for the tempered logits, and
   // copies it out.
-  RJM_NOINLINE void write_block(const Rows& rows, const Offsets& offsets, int64_t begin,
-                                int64_t end) const {
+  RJM_NOINLINE void write_block(const Rows& rows, const Offsets& offsets, const Block block) const {
     Real* const values = student_.levels;
     const Real* const slopes = slopes_;
     const V factor = rows.factor;
     const auto active = rows.active > V{};
-    for (int64_t band = begin; band < end; ++band) {
+    for (int64_t band = block.first; band < block.last; ++band) {
       V value = band_at(values, band) * factor;
       if (slopes != nullptr) value *= band_at(slopes, band);
       store_band(values + band * kBand, choose(active, value, V{}));
@@ -447,18 +534,18 @@ class Distillation {
         // The copy lags so that each block's starts on a cache line, as streaming needs.
         const auto lag =
             static_cast<int64_t>(reinterpret_cast<uintptr_t>(start) % kLineBytes / sizeof(T));
-        const int64_t first = greater<int64_t>(begin * kBand - lag, 0);
-        const int64_t last = end == bands_ ? call_.classes : end * kBand - lag;
+        const int64_t first = greater<int64_t>(block.begin * kBand - lag, 0);
+        const int64_t last = block.end == bands_ ? call_.classes : block.end * kBand - lag;
         write_run(values + first, static_cast<int>(last - first), start + first * stride, stride,
                   range_.streams);
       } else if (offsets.adjacent) {
-        for (int64_t c = begin; c < end; ++c) {
-          write_run(values + c * kBand, kBand, start + c * stride, 1, range_.streams);
+        for (int64_t c = block.begin, band = block.first; c < block.end; ++c, ++band) {
+          write_run(values + band * kBand, kBand, start + c * stride, 1, range_.streams);
         }
       } else {
-        for (int64_t c = begin; c < end; ++c) {
+        for (int64_t c = block.begin, band = block.first; c < block.end; ++c, ++band) {
           T narrowed[kBand];
-          store_band(narrowed, band_at(values, c));
+          store_band(narrowed, band_at(values, band));
           for (int lane = 0; lane < rows.count; ++lane) {
             grad[offsets.of_row[lane] + c * stride] = narrowed[lane];
           }
@@ -469,9 +556,10 @@ class Distillation {
 
   const DistillationCall& call_;
   const Range range_;
-  const bool rows_in_lanes_;
-  const int64_t bands_;
+  const bool rows_in_lanes_, holds_tile_;
+  const int64_t bands_, plane_size_;
   const Model student_, teacher_;
+  const double common_unit_;
   Real *const overlaps_, *const slopes_;
 };
 
@@ -484,12 +572,13 @@ double distillation_loss(const DistillationCall& call, const Range& range) {
 }
 
 template <InstructionSet>
-size_t distillation_scratch_bytes(const DistillationCall& call) {
-  return call.dtype == DType::kFloat64 ? Distillation<double>::scratch_bytes(call)
-                                       : Distillation<float>::scratch_bytes(call);
+size_t distillation_scratch_bytes(const DistillationCall& call, const Range& range) {
+  return call.dtype == DType::kFloat64 ? Distillation<double>::scratch_bytes(call, range)
+                                       : Distillation<float>::scratch_bytes(call, range);
 }
 
 template double distillation_loss<RJM_THIS_INSTRUCTION_SET>(const DistillationCall&, const Range&);
-template size_t distillation_scratch_bytes<RJM_THIS_INSTRUCTION_SET>(const DistillationCall&);
+template size_t distillation_scratch_bytes<RJM_THIS_INSTRUCTION_SET>(const DistillationCall&,
+                                                                     const Range&);
 
 }  // namespace rjm

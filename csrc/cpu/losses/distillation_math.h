@@ -29,7 +29,12 @@ struct ClassTerms {
   V loss, student, pull, overlap;
 };
 
-// Each divergence takes log2(p / y) and max(p, y), and says how its terms make the gradient.
+// For a class masked with the lowest finite logit, log2(p / y) overflows where its product with a
+// probability does not. So it is kept this many times smaller until then.
+constexpr double kRatioHeadroom = 256;
+
+// Each divergence takes log2(p / y) / kRatioHeadroom and max(p, y), and says how its terms make the
+// gradient.
 struct GradientWeights {
   double pull, overlap;
   double little_overlap;  // a sum of overlaps below which the gradient is taken from them
@@ -52,8 +57,9 @@ struct Amari {
         square_root_(q == 0.5) {}
 
   template <class V>
-  RJM_INLINE ClassTerms<V> terms(V log2_ratio, V greater_share) const {
+  RJM_INLINE ClassTerms<V> terms(V small_ratio, V greater_share) const {
     using M = Math<V>;
+    const V log2_ratio = small_ratio * splat<V>(kRatioHeadroom);
     const V distance = M::abs(log2_ratio);
     const auto student_leads = log2_ratio > V{};
     if constexpr (Case == AmariCase::kBetween) {
@@ -68,13 +74,14 @@ struct Amari {
     } else {
       const ExpPair<V> decay = M::exp2_pair(-distance);
       const V excess = M::copysign(greater_share * decay.expm1, log2_ratio);  // p - y
-      const V lesser_share = greater_share * decay.exp, log_ratio = log2_ratio * splat<V>(kLn2);
+      const V lesser_share = greater_share * decay.exp;
+      const V to_log = splat<V>(kRatioHeadroom * kLn2);
       const V student = choose(student_leads, greater_share, lesser_share);
       if constexpr (Case == AmariCase::kForward) {
         const V teacher = choose(student_leads, lesser_share, greater_share);
-        return {excess - product(teacher, log_ratio), student, excess, V{}};
+        return {excess - product(teacher, small_ratio) * to_log, student, excess, V{}};
       } else {
-        const V pull = product(student, log_ratio);
+        const V pull = product(student, small_ratio) * to_log;
         return {pull - excess, student, pull, V{}};
       }
     }
@@ -110,8 +117,9 @@ struct JensenShannon {
   }
 
   template <class V>
-  RJM_INLINE ClassTerms<V> terms(V log2_ratio, V greater_share) const {
+  RJM_INLINE ClassTerms<V> terms(V small_ratio, V greater_share) const {
     using M = Math<V>;
+    const V log2_ratio = small_ratio * splat<V>(kRatioHeadroom);
     const V distance = M::abs(log2_ratio),
             signed_for_minor = student_is_minor_ ? log2_ratio : -log2_ratio;
     const auto student_leads = log2_ratio > V{}, minor_leads = signed_for_minor > V{};

@@ -9,7 +9,7 @@ struct LossKernels {
   const Kernel* beside;
   double (*binary)(const BinaryCall&, const Range&);
   double (*distillation)(const DistillationCall&, const Range&);
-  size_t (*distillation_scratch_bytes)(const DistillationCall&);
+  size_t (*distillation_scratch_bytes)(const DistillationCall&, const Range&);
 };
 
 template <InstructionSet Set>
@@ -74,13 +74,17 @@ std::nullopt_t run_on_cpu(DistillationCall call, const Kernel& kernel, ParallelF
   }
   const bool streams = call.grad != call.logits &&
                        rows * call.classes * element_bytes(call.dtype) >= kStreamFromBytes;
-  // The mathematics takes four times as long as a softmax's. Short rows go in whole bands.
+  // The mathematics takes four times as long as a softmax's. Rows in lanes go in whole bands.
   const int64_t least = kLogitsPerTask / 4 / call.classes;
-  const int64_t rows_per_task = least >= 32 ? least - least % 32 : std::max<int64_t>(least, 1);
+  const bool rows_adjacent = call.strides.inner == 1 && call.inner >= 32;
+  const int64_t rows_per_task =
+      std::max<int64_t>(least >= 32 ? least - least % 32 : least, rows_adjacent ? 32 : 1);
   const double total =
       parallel_sum(parallel_for, rows, rows_per_task, [&](int64_t begin, int64_t end) {
-        const Scratch scratch = new_scratch(kernels.distillation_scratch_bytes(call));
-        return kernels.distillation(call, {begin, end, streams, scratch.get()});
+        Range range{begin, end, streams, nullptr};
+        const Scratch scratch = new_scratch(kernels.distillation_scratch_bytes(call, range));
+        range.scratch = scratch.get();
+        return kernels.distillation(call, range);
       });
   write_reduced_loss(call.reduced_loss, call.dtype, total, call.divisor);
   return std::nullopt;
