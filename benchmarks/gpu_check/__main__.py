@@ -33,13 +33,16 @@ def _python(module: str, *arguments: object) -> list[str]:
     return [sys.executable, "-m", module, *map(str, arguments)]
 
 
-def _tests(name: str, backend: str, *arguments: str) -> Step:
+def _tests(name: str, backend: str, on_gpu: bool, *arguments: str) -> Step:
     """Each backend has its own processes, since a fault on a GPU ends the one that meets it."""
     pytest = _python("pytest", "-v", "-rfEs", "-p", "no:cacheprovider", "--tb=short")
     if importlib.util.find_spec("xdist"):
         pytest += ["-n", str(min((os.cpu_count() or 0) // 2 + 1, 7)), "--dist", "worksteal"]
     words = "triton" if backend == "triton" else "not triton"
-    return Step(f"{name}-{backend}", [*pytest, "-m", "gpu", "-k", words, *arguments])
+    command = [*pytest, "-m", "gpu", "-k", words, *arguments]
+    return Step(
+        f"{name}-{backend}", command, {} if on_gpu else {"PYTEST_ADDOPTS": "--simulate-gpus"}
+    )
 
 
 def _sanitizers(backend: str) -> list[Step]:
@@ -60,7 +63,7 @@ def _sanitizers(backend: str) -> list[Step]:
 
 
 def stages(device: str, out: Path, without: Sequence[str] = ()) -> dict[str, list[Stage]]:
-    """Plan each part, the most valuable steps first. On the CPU it rehearses, with tiny cases."""
+    """Plan each part, the most valuable steps first. On the CPU it rehearses."""
     on_gpu = device == "cuda"
     backends = _GPU_BACKENDS if on_gpu else ("cpu",)
     benchmark = _python("benchmarks.kernels", "--suite", "gpu", "--device", device)
@@ -68,16 +71,16 @@ def stages(device: str, out: Path, without: Sequence[str] = ()) -> dict[str, lis
 
     def timing(name: str, groups: Sequence[str], seconds: int) -> list[Stage]:
         # The groups first run at once, untimed, to fill Triton's and Inductor's disk caches.
-        warm_ups = [Step(f"warm-{x}", [*benchmark, "--", x]) for x in groups]
+        warm_ups = [Step(f"warm-{x}", [*benchmark, "--once", x]) for x in groups]
         timed = Step(f"time-{name}", [*benchmark, "--json", str(out / "gpu.json"), *groups])
-        return [Stage(75, warm_ups)] * on_gpu + [Stage(seconds, [timed])]
+        return [Stage(75, warm_ups), Stage(seconds, [timed])]
 
     def tuning(backend: str) -> Stage:
         arguments = (backend, "--device", device, "--json", out / f"tuning-{backend}.json")
         step = Step(f"tune-{backend}", _python("benchmarks.gpu_check.tuning", *arguments))
         return Stage(60, [step])
 
-    first, *later = (_tests("tests", backend, *_FIRST_TESTS) for backend in _GPU_BACKENDS)
+    first, *later = (_tests("tests", backend, on_gpu, *_FIRST_TESTS) for backend in _GPU_BACKENDS)
     build = _python("benchmarks.gpu_check.build")
     host = Step("build-host", [*build, "host"])  # both backends call it
     # Triton is tested while nvcc compiles for the GPU that is there.
@@ -90,7 +93,7 @@ def stages(device: str, out: Path, without: Sequence[str] = ()) -> dict[str, lis
         *timing("headline", _HEADLINE, 165),
     ]
     rest = [
-        Stage(120, [_tests("conformance", backend, *others) for backend in _GPU_BACKENDS]),
+        Stage(120, [_tests("conformance", backend, on_gpu, *others) for backend in _GPU_BACKENDS]),
         *timing("rest", [group for group in GPU if group not in _HEADLINE], 135),
         Stage(90, [step for backend in backends for step in _sanitizers(backend)]),
         *map(tuning, backends),
@@ -173,7 +176,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         (out / "summary.md").write_text(summary, "utf-8")
         shutil.make_archive(f"{out}", "zip", out)
     print(f"\n{summary}\nThis, the logs and the figures are in {out}, and together in {out}.zip")
-    if options.device == "cpu":  # a rehearsal skips the tests that need a GPU
+    if options.device == "cpu":  # a rehearsal skips the tests that need a real GPU
         return int(any(outcome.status == FAILED for outcome in outcomes))
     return int(not verdict(outcomes)[0])
 

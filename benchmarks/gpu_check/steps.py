@@ -51,8 +51,8 @@ def _run_step(step: Step, limit: float, logs: Path) -> Outcome:
     grace = min(_GRACE_SECONDS, limit / 10)
     start, log, junit = time.monotonic(), logs / f"{step.name}.log", logs / f"{step.name}.xml"
     junit.unlink(missing_ok=True)
-    environment = {**os.environ, "PYTHONUNBUFFERED": "1", "PYTEST_ADDOPTS": f"--junitxml='{junit}'"}
-    environment |= step.environment
+    environment = {**os.environ, "PYTHONUNBUFFERED": "1", "PYTEST_ADDOPTS": "", **step.environment}
+    environment["PYTEST_ADDOPTS"] += f" --junitxml='{junit}'"
     with log.open("w") as output:
         try:
             process = subprocess.Popen(

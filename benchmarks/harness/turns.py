@@ -10,40 +10,60 @@ import os
 import resource
 import statistics
 import threading
-import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
 
-from rjm_fast._cli.measurement import Trial, clock, time_call, time_loop, weigh
+from rjm_fast._cli.measurement import HAS_GLIBC, Trial, clock, time_call, time_loop, weigh
 
-from .arguments import summary
+from .arguments import InputError, summary
 
 Maker = Callable[[], Trial]  # builds a contender's data; picklable, if it is to have a process
 Figures = dict[str, Any]
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
-_STRAY_FAULTS = 16  # Python's own
+_STRAY_FAULTS_A_SECOND = 2000  # Python's own, which cost under 1% of the time
 _MOST_WARMING_SECONDS = 2.0
 _SLOW_SECONDS = 0.25  # such a call is its own steady loop
+_FEWEST_TURNS = 3  # with fewer, the median is the fastest, and there is no spread to judge
+MOST_SPREAD = 0.15
 
 
 class Schedule(NamedTuple):
     rounds: int = 5  # with none, only the first call is made, and weighed
-    budget: float = 5.0  # seconds of turns, after which a contender takes no further one
+    budget: float = 3.0  # seconds of turns, after which a steady contender takes no further one
     # A turn loops this long to settle, and as long again to measure. On a CPU the default outlasts
     # the spinning of the threads of the process whose turn came before.
     span: float = 0.04
-    pause: float = 0.0  # idle seconds before each round
-    warm: bool = False  # glibc keeps freed pages, as a GPU's caching allocator does; needs `apart`
+    warm: bool = True  # glibc keeps freed pages, as a GPU's caching allocator does; needs `apart`
     apart: bool = True  # on a CPU each has a process, so that none inherits another's heap
     weighed: bool = True
 
 
+def spread(figures: Figures) -> float:
+    """Releases before 0.3.0 stored none, and printed the range of the turns over their median."""
+    if not (samples := figures.get("samples")):
+        return 0.0
+    return figures.get("spread", (max(samples) - min(samples)) / figures["seconds"])
+
+
+def is_disturbed(figures: Figures) -> bool:
+    return spread(figures) > MOST_SPREAD
+
+
+def keep_freed_pages(reserve: int = 0) -> None:
+    """Make glibc's allocator warm from now on, with this many bytes already faulted in."""
+    if HAS_GLIBC:
+        libc = ctypes.CDLL(None)
+        if not (libc.mallopt(_M_MMAP_MAX, 0) and libc.mallopt(_M_TRIM_THRESHOLD, -1)):
+            raise RuntimeError("malloc cannot be told to keep freed pages")
+        torch.ones(reserve, dtype=torch.uint8)
+
+
 def _take_turn(trial: Trial, device: torch.device, span: float, warm: bool) -> float:
-    """A warm heap grows for a dozen calls before its holes fit, so a turn that faults is redone."""
+    """A warm heap grows until its holes fit, so a turn that faults is redone."""
     deadline = clock(device) + _MOST_WARMING_SECONDS * warm
     if span:
         time_loop(trial, device, span)
@@ -51,7 +71,7 @@ def _take_turn(trial: Trial, device: torch.device, span: float, warm: bool) -> f
         before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
         seconds = time_loop(trial, device, span)
         faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
-        if faults <= _STRAY_FAULTS or clock(device) >= deadline:
+        if faults <= _STRAY_FAULTS_A_SECOND * max(seconds, span) or clock(device) >= deadline:
             return seconds
 
 
@@ -61,17 +81,20 @@ def _steps(make: Maker, device: torch.device, schedule: Schedule) -> Iterator[Fi
     if schedule.rounds:
         time_call(trial, device)  # compiles and allocates
     yield {}
+    # Before the heap is warm, since its holes would count as memory in use.
     figures: Figures = weigh(trial, device) if schedule.weighed else {"seconds": 0.0}
-    slow = figures["seconds"] > _SLOW_SECONDS
-    samples = figures["samples"] = [figures["seconds"]] if slow and not schedule.warm else []
-    spent = sum(samples)
+    if schedule.warm and schedule.rounds:
+        keep_freed_pages(figures.get("peak_bytes", 0) * 5 // 4)
+    span = 0 if figures["seconds"] > _SLOW_SECONDS else schedule.span
+    samples, spent = list[float](), 0.0
     while True:
         yield figures
-        if len(samples) < schedule.rounds and spent < schedule.budget:
+        if len(samples) < _FEWEST_TURNS or spent < schedule.budget or is_disturbed(figures):
             start = clock(device)
-            samples.append(_take_turn(trial, device, 0 if slow else schedule.span, schedule.warm))
-            # The low one, since the weighed call had to fault all its pages in.
-            figures["seconds"] = statistics.median_low(samples)
+            samples = [*samples, _take_turn(trial, device, span, schedule.warm)][-schedule.rounds :]
+            median = statistics.median_low(samples)
+            # A disturbance only adds time, so it has moved the median if a turn was much faster.
+            figures |= {"seconds": median, "samples": samples, "spread": median / min(samples) - 1}
             spent += clock(device) - start
 
 
@@ -85,6 +108,8 @@ def _advance(name: str, *start: Any) -> Figures:
         return next(_running[name])
     except ModuleNotFoundError as error:
         return {"not_timed": f"{error.name} is not installed"}
+    except InputError as error:
+        return {"not_timed": str(error)}
     except Exception as error:  # not every library's can be pickled, so only the text is sent
         return {"not_timed": f"failed: {summary(error)}"}
 
@@ -95,19 +120,16 @@ def _exit_with_parent() -> None:
         os._exit(1)
 
 
-def _set_up(warm: bool) -> None:
+def _set_up() -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     gc.freeze()  # a collection would copy every page that is shared with the fork server
-    libc = ctypes.CDLL(None)
-    if warm and not (libc.mallopt(_M_MMAP_MAX, 0) and libc.mallopt(_M_TRIM_THRESHOLD, -1)):
-        raise RuntimeError("malloc cannot be told to keep freed pages")
 
 
-def process(warm: bool = False) -> Executor:
+def process() -> Executor:
     """Start one. Those of `multiprocessing.set_forkserver_preload` are imported once for all."""
     for variable in ("MALLOC_MMAP_MAX_", "MALLOC_TRIM_THRESHOLD_"):  # or every heap would be warm
         os.environ.pop(variable, None)
-    return ProcessPoolExecutor(1, multiprocessing.get_context("forkserver"), _set_up, (warm,))
+    return ProcessPoolExecutor(1, multiprocessing.get_context("forkserver"), _set_up)
 
 
 def compare(
@@ -115,14 +137,16 @@ def compare(
 ) -> dict[str, Figures]:
     """Return each contender's median `seconds`, its `samples` and the figures of `weigh`.
 
+    While any is disturbed the rounds go on, up to twice their number, and the latest ones count.
     One that fails has only `not_timed`, the reason, and the others go on.
     """
     # A GPU's allocator faults no pages, and its memory could not hold every process's cache.
     apart = schedule.apart and device.type == "cpu"
+    schedule = schedule._replace(warm=schedule.warm and apart)
     figures: dict[str, Figures] = {name: {} for name in makers}
     with contextlib.ExitStack() as stack:
         stack.callback(_running.clear)
-        processes = {name: stack.enter_context(process(schedule.warm)) for name in makers if apart}
+        processes = {name: stack.enter_context(process()) for name in makers if apart}
 
         def advance(name: str, *start: Any) -> None:
             if not apart:
@@ -134,8 +158,9 @@ def compare(
 
         each = stack.enter_context(ThreadPoolExecutor(os.cpu_count())).map if apart else map
         list(each(lambda name: advance(name, makers[name], device, schedule), makers))  # at once
-        for index in range(1 + schedule.rounds):
-            time.sleep(schedule.pause if index else 0)
+        for index in range(1 + 2 * schedule.rounds):  # the first one weighs
+            if index > schedule.rounds and not any(map(is_disturbed, figures.values())):
+                break
             for name in makers:
                 if "not_timed" not in figures[name]:
                     advance(name)

@@ -66,11 +66,40 @@ def _torch_policy(x: Tensor, w: Tensor, target: Tensor) -> Tensor:
     return _policy(log_p.gather(1, target[:, None])[:, 0], -(log_p.exp() * log_p).sum(-1))
 
 
+def _torch_topk(x: Tensor, w: Tensor, k: int) -> Any:
+    return F.linear(x, w).log_softmax(-1).topk(k)
+
+
+def _torch_contrastive(x: Tensor, y: Tensor, scale: Tensor, pairs: Tensor) -> Tensor:
+    logits = F.linear(scale * x, y)
+    return (F.cross_entropy(logits, pairs) + F.cross_entropy(logits.t(), pairs)) / 2
+
+
+def _contrastive(head: Loss, x: Tensor, y: Tensor, scale: Tensor, pairs: Tensor) -> Tensor:
+    return (head(x, y, pairs, logit_scale=scale) + head(y, x, pairs, logit_scale=scale)) / 2
+
+
+def on_logits(case: c.Case, rest: list[Tensor]) -> Callable[[Tensor], Tensor]:
+    """Return our head's loss in plain torch. `rest` follows the hidden states and the weight."""
+    if case.job == c.DISTILLATION_HEAD:
+        teacher = F.linear(*(each.double() for each in rest))
+        return lambda logits: _torch_divergence(logits, teacher)
+    (target,) = rest
+
+    def rjm(logits: Tensor) -> Tensor:
+        losses = 1 - (-F.cross_entropy(logits, target, reduction="none") / 2).exp()
+        return losses if c.TOKEN_WEIGHTS in case.options else losses[target >= 0].mean()
+
+    return rjm
+
+
 _TORCH: dict[str, Loss] = {
     c.LOSS: _torch_cross_entropy,
     c.BINARY: F.binary_cross_entropy_with_logits,
     c.HEAD: lambda x, w, t, **keywords: _torch_cross_entropy(F.linear(x, w), t, **keywords),
     c.LOG_PROB: _torch_policy,
+    c.TOPK: _torch_topk,
+    c.CONTRASTIVE: _torch_contrastive,
     c.DISTILLATION: _torch_divergence,
     c.DISTILLATION_HEAD: lambda x, w, y, v, **keywords: _torch_divergence(
         F.linear(x, w), F.linear(y, v), **keywords
@@ -80,15 +109,22 @@ _TORCH: dict[str, Loss] = {
 
 def _ours(job: str, options: tuple[str, ...], backend: str) -> Loss:
     family = "cross_entropy" if c.CROSS_ENTROPY in options else "rjm_loss"
+    family = "topk_distillation_loss" if c.TOPK_TEACHER in options else family
     name = {
         c.LOSS: family,
         c.BINARY: "binary_rjm_loss_with_logits",
         c.HEAD: f"linear_{family}",
+        c.TOPK: "linear_topk",
+        c.CONTRASTIVE: "linear_cross_entropy",
         c.LOG_PROB: "linear_log_prob_and_entropy",
         c.DISTILLATION: "distillation_loss",
         c.DISTILLATION_HEAD: "linear_distillation_loss",
     }[job]
     loss = functools.partial(getattr(rjm_fast, name), backend=backend)
+    if c.SAMPLED in options:
+        return functools.partial(loss, grad_samples=c.GRAD_SAMPLES)
+    if job == c.CONTRASTIVE:
+        return functools.partial(_contrastive, loss)
     if job == c.LOG_PROB:
         return lambda *tensors: _policy(*loss(*tensors))
     if c.STATS in options:
@@ -175,6 +211,6 @@ def loss_of(contender: str, case: c.Case) -> Loss:
             from cut_cross_entropy import linear_cross_entropy
 
             return linear_cross_entropy
-        case ours:
-            loss = _ours(case.job, case.options, ours.removeprefix(f"{c.OURS} "))
+        case _:
+            loss = _ours(case.job, case.options, c.backend_of(contender))
             return _compiled(loss) if c.TRACED in case.options else loss

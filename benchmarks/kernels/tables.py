@@ -8,10 +8,19 @@ from typing import NamedTuple
 
 from ..harness import pages
 from ..harness.results import Results, Run, describe_machine
+from ..harness.turns import is_disturbed, spread
 from . import cases as c
 
 SWEEP, NAMED = "sweep", 5  # its group, and how many of its worst cases are shown
-_HEADLINE = ("small", "binary", "head", "distillation", "distillation-head")  # after "logits"
+_WITHHELD = "disturbed"  # marks a run whose time is not published, and stands in its cells
+_PEERS_IN_FULL = {
+    c.EAGER: "eager cross entropy",
+    c.COMPILED: "compiled cross entropy",
+    c.CHUNKED: "torch's chunked head",
+    c.FORMULA: "RJM in plain torch",
+    c.COMPILED_FORMULA: "RJM in compiled torch",
+    c.TRAINER: "Transformers' `Trainer`",
+}
 _MIB = 2**20
 
 
@@ -21,11 +30,12 @@ class Row(NamedTuple):
     run: Run
     label: str
     option: str  # its own
-    others: dict[str, Run]  # the peers that did the same job, and the copy or the products
+    others: dict[str, Run]  # the peers that did the same job, and the floors
+    first: Run  # of ours on this case and backend
 
     @property
     def peers(self) -> list[str]:
-        return [name for name in self.others if name not in (c.COPY, c.PRODUCTS)]
+        return [name for name in self.others if name not in c.FLOORS]
 
     def speed_over(self, name: str) -> float:
         return self.others[name]["seconds"] / self.run["seconds"] if name in self.others else 0.0
@@ -34,6 +44,17 @@ class Row(NamedTuple):
     def speed_up(self) -> float:
         """Over the fastest peer, or 0 if none was timed."""
         return min(map(self.speed_over, self.peers), default=0.0)
+
+    @property
+    def fastest_peer(self) -> str:
+        return min(self.peers, key=self.speed_over)
+
+    @property
+    def deciding(self) -> list[Run]:
+        """The runs that `speed_up` rests on: ours, and each peer's that may be the fastest."""
+        best = self.others[self.fastest_peer]["seconds"]
+        peers = [self.others[name] for name in self.peers]
+        return [self.run, *(x for x in peers if min(x.get("samples") or [x["seconds"]]) <= best)]
 
 
 def rows_of(runs: Iterable[Run]) -> list[Row]:
@@ -54,7 +75,9 @@ def rows_of(runs: Iterable[Run]) -> list[Row]:
                 if theirs.get("logits") == run.get("logits")
             }
             backend = name.removeprefix(f"{c.OURS} ") if len(ours) > 1 else ""
-            rows.append(Row(run, ", ".join(filter(None, (case, option, backend))), option, others))
+            first = next(its_run for its_name, _, its_run in entries if its_name == name)
+            label = ", ".join(filter(None, (case, option, backend)))
+            rows.append(Row(run, label, option, others, first))
     return rows
 
 
@@ -73,14 +96,14 @@ def _number(form: str, value: float | None) -> str:
     return form.format(value) if value else ""
 
 
+def _unless_withheld(text: str, *runs: Run) -> str:
+    return _WITHHELD if any(run.get(_WITHHELD) for run in runs) else text
+
+
 def _milliseconds(run: Run) -> str:
     seconds = run["seconds"]
-    return f"{seconds * 1e3:.{0 if seconds >= 0.1 else 1 if seconds >= 1e-3 else 3}f}"
-
-
-def _spread(run: Run) -> str:
-    samples = run.get("samples") or [0]
-    return _number("{:.0%}", (max(samples) - min(samples)) / run["seconds"])
+    digits = 0 if seconds >= 0.1 else 1 if seconds >= 1e-3 else 3
+    return _unless_withheld(f"{seconds * 1e3:.{digits}f}", run)
 
 
 def _mebibytes(run: Run, field: str = "peak_bytes") -> str:
@@ -92,16 +115,31 @@ def _beyond_gradients(run: Run) -> str:
     return f"{max(run['peak_bytes'] - run['result_bytes'], 0) / _MIB:,.0f}" if known else ""
 
 
+def _ratio(form: str, top: Run | None, bottom: Run | None) -> str:
+    """Of two runs' times."""
+    if top is None or bottom is None or top is bottom:
+        return ""
+    return _unless_withheld(form.format(top["seconds"] / bottom["seconds"]), top, bottom)
+
+
 def _time_over(name: str) -> Column:
-    return lambda row: _number("{:.2f}", name in row.others and 1 / row.speed_over(name))
+    return lambda row: _ratio("{:.2f}", row.run, row.others.get(name))
 
 
 def _speed_over(name: str, memory: bool = False) -> Column:
     def cell(row: Row) -> str:
         size = _mebibytes(row.others.get(name, {})) if memory else ""
-        return _number("{:.2f}x", row.speed_over(name)) + (size and f", {size} MiB")
+        return _ratio("{:.2f}x", row.others.get(name), row.run) + (size and f", {size} MiB")
 
     return cell
+
+
+def _over_fastest(form: str) -> Column:
+    return lambda row: _unless_withheld(form.format(row.speed_up), *row.deciding)
+
+
+def _over_exact(row: Row) -> str:
+    return _ratio("**{:.2f}x**", row.first, row.run) if row.option == c.SAMPLED else ""
 
 
 def _group(name: str, rows: list[Row]) -> str:
@@ -112,13 +150,15 @@ def _group(name: str, rows: list[Row]) -> str:
         return _table(rows, held)
     memory = name not in ("small", "warm", "reuse", SWEEP)
     columns: dict[str, Column] = {"ms": lambda row: _milliseconds(row.run)}
-    columns["Spread"] = lambda row: _spread(row.run)
-    if name == "classes":
-        columns["ns a logit"] = lambda row: f"{row.run['seconds'] / row.run['logits'] * 1e9:.1f}"
+    columns["Spread"] = lambda row: _number("{:.0%}", spread(row.run))
+    columns["Over exact"] = _over_exact
+    if name in ("scaling", "several-classes"):
+        columns["Time over the first row's"] = lambda row: _ratio("{:.2f}", row.run, row.first)
     columns |= {"Copies": _time_over(c.COPY), "Bare products": _time_over(c.PRODUCTS)}
+    columns["Forward products"] = _time_over(c.FORWARD_PRODUCTS)
     if memory:
         columns["MiB"] = lambda row: _mebibytes(row.run)
-    if name.endswith("head"):
+    if name.endswith(("head", "scaling")):
         columns["Beyond the gradients"] = lambda row: _beyond_gradients(row.run)
     return _table(rows, columns | {f"Over {peer}": _speed_over(peer, memory) for peer in peers})
 
@@ -129,23 +169,20 @@ def _sweep(rows: list[Row]) -> str:
     return f"Of {len(rows)} cases, {slower} were slower than torch. The median was {median:.1f}x."
 
 
-def headline(groups: dict[str, list[Row]]) -> list[Row]:
-    plain = [row for row in groups.get("logits", ()) if not row.option and row.peers]
-    return plain + [groups[name][0] for name in _HEADLINE if groups.get(name)]
-
-
 def _headline(groups: dict[str, list[Row]]) -> str:
-    warm = {row.label: row.speed_up for row in groups.get("warm", ())}
-    return _table(
-        headline(groups),
-        {
-            "Over eager torch": lambda row: _number("**{:.1f}x**", row.speed_over(c.EAGER)),
-            "Over compiled": lambda row: _number("{:.1f}x", row.speed_over(c.COMPILED)),
-            "Over the faster, warm allocator": lambda row: _number("{:.1f}x", warm.get(row.label)),
-            "MiB": lambda row: _mebibytes(row.run),
-            "Eager torch's": lambda row: _mebibytes(row.others.get(c.EAGER, {})),
-        },
-    )
+    rows = [
+        row._replace(label=title)
+        for title, (group, place, option) in c.HEADLINE.items()
+        for row in groups[group]
+        if (row.run["case"], row.option) == (c.CPU[group][place].label, option) and row.peers
+    ]
+    columns: dict[str, Column] = {
+        "Our speed": _over_fastest("**{:.2f}x**"),
+        "Over the fastest peer": lambda row: _PEERS_IN_FULL.get(x := row.fastest_peer, x),
+        "Our MiB": lambda row: _mebibytes(row.run),
+        "Its MiB": lambda row: _mebibytes(row.others[row.fastest_peer]),
+    }
+    return _table(rows, columns)
 
 
 def _losses(rows: list[Row]) -> str:
@@ -154,8 +191,8 @@ def _losses(rows: list[Row]) -> str:
     ]
     columns: dict[str, Column] = {
         "Group": lambda row: row.run["group"],
-        "Fastest peer": lambda row: min(row.peers, key=row.speed_over),
-        "Our speed over it": lambda row: f"{row.speed_up:.2f}x",
+        "Fastest peer": lambda row: row.fastest_peer,
+        "Our speed over it": _over_fastest("{:.2f}x"),
     }
     return _table(lost, columns) if lost else "No peer was faster in any of the fixed cases."
 
@@ -169,13 +206,19 @@ def not_timed(runs: list[Run]) -> str:
     return pages.table([["Not timed", "Reason", "Case"], *lines]) if lines else "All were timed."
 
 
+def _disturbed(runs: list[Run]) -> str:
+    fixed = [run for run in runs if run["group"] not in (SWEEP, "summed") and is_disturbed(run)]
+    lines = [[run["case"], run["contender"], f"{spread(run):.0%}"] for run in fixed]
+    return pages.table([["Case", "Contender", "Spread"], *lines]) if lines else "No run was."
+
+
 def grouped(results: Results) -> dict[str, list[Row]]:
     rows = rows_of(results["runs"])
     names = dict.fromkeys([*c.CPU, SWEEP, *(row.run["group"] for row in rows)])
     return {name: [row for row in rows if row.run["group"] == name] for name in names}
 
 
-def tables(results: Results) -> dict[str, str]:
+def _tables(results: Results) -> dict[str, str]:
     groups, runs = grouped(results), results["runs"]
     named = [row for row in groups[SWEEP] if row.run.get("confirmed")]
     worst = sorted(named, key=lambda row: row.speed_up)[:NAMED]
@@ -185,11 +228,17 @@ def tables(results: Results) -> dict[str, str]:
         "Headline": _headline(groups),
         "Losses": _losses(rows_of(runs)),
         "Not timed": not_timed(runs),
+        "Disturbed": _disturbed(runs),
     }
 
 
+def tables(results: Results) -> dict[str, str]:
+    """Return them for a page, which gets no figure that rests on a disturbed run."""
+    return _tables({"runs": [run | {_WITHHELD: is_disturbed(run)} for run in results["runs"]]})
+
+
 def describe(results: Results) -> str:
-    found, titles = tables(results), [*dict.fromkeys(run["group"] for run in results["runs"])]
-    titles += ["Sweep in all"] * (SWEEP in titles) + ["Not timed"]
+    found, titles = _tables(results), [*dict.fromkeys(run["group"] for run in results["runs"])]
+    titles += ["Sweep in all"] * (SWEEP in titles) + ["Not timed", "Disturbed"]
     parts = [f"{title}\n\n{found.get(title, 'None was timed.')}" for title in titles]
     return "\n\n".join([describe_machine(results), *parts])

@@ -8,6 +8,7 @@ import io
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +16,8 @@ from tqdm import tqdm
 
 from ..harness.cache import digest
 from ..harness.results import write_whole
+
+Features = TypeVar("Features", Tensor, list[Tensor])
 
 
 def note(text: str) -> None:
@@ -29,7 +32,7 @@ def digest_tensors(*tensors: Tensor) -> str:
     return sha.hexdigest()[:24]
 
 
-def kept_features(cache: Path, origin: object, compute: Callable[[], Tensor]) -> Tensor:
+def kept_features(cache: Path, origin: object, compute: Callable[[], Features]) -> Features:
     """Compute once. The file is named after its origin: all that the features depend on."""
     path = cache / "features" / f"{digest(origin)}.pt"
     with contextlib.suppress(Exception):  # absent or damaged, it is computed again

@@ -1,5 +1,6 @@
 """The GPU check: its verdict, its plan, and a rehearsal on the CPU."""
 
+import re
 import sys
 import zipfile
 
@@ -29,6 +30,11 @@ def test_a_rehearsal_on_the_cpu(tmp_path, monkeypatch):
         with zipfile.ZipFile(tmp_path / "out" / f"{part}.zip") as archive:
             summaries += archive.read("summary.md").decode()
     assert summaries.startswith("Verdict: NOT PASSED. tests-triton skipped, tests-cuda skipped.\n")
+    # Only the tests that need real hardware are skipped.
+    ran = re.findall(
+        r"\| (?:tests|conformance)-(?:triton|cuda) \| \w+ \| \d+ \| \d+ passed", summaries
+    )
+    assert len(ran) == 4, summaries
     assert all(f"\n{group}\n\n| Case" in summaries for group in GPU)
     assert "Over TRL" in summaries and "| quack | quack is not installed |" in summaries
     assert "best first, in copies: cpu " in summaries

@@ -20,7 +20,8 @@ MIB = 2**20
 needs_linux = pytest.mark.skipif(not measurement.HAS_GLIBC, reason="reads Linux's /proc")
 
 
-def test_contenders_take_turns_and_a_broken_one_drops_out():
+def test_contenders_take_turns_and_a_broken_one_drops_out(monkeypatch):
+    monkeypatch.setattr(turns, "MOST_SPREAD", float("inf"))
     order = []
     makers = {name: lambda name=name: lambda: lambda: order.append(name) for name in "ab"}
     makers |= {"absent": lambda: __import__("no_such_peer"), "broken": lambda: lambda: [].pop}
@@ -31,12 +32,28 @@ def test_contenders_take_turns_and_a_broken_one_drops_out():
     assert found["a"]["seconds"] == sorted(found["a"]["samples"])[1]
 
 
+@pytest.mark.parametrize(
+    ("seconds", "kept", "disturbed"),
+    [
+        ([10, 90, 11, 10, 10], [10, 90, 11, 10, 10], False),  # the median is not moved
+        ([10, 20, 20, 10, 20, 10, 10], [20, 10, 20, 10, 10], False),
+        ([10, 20, 20, 20, 20] * 2, [10, 20, 20, 20, 20], True),
+    ],
+)
+def test_rounds_go_on_while_a_run_is_disturbed(monkeypatch, seconds, kept, disturbed):
+    left = iter(seconds)
+    monkeypatch.setattr(turns, "time_loop", lambda *_: next(left))
+    schedule = turns.Schedule(span=0, apart=False, weighed=False)
+    found = turns.compare({"a": lambda: lambda: list}, CPU, schedule)["a"]
+    assert (found["samples"], turns.is_disturbed(found), [*left]) == (kept, disturbed, [])
+
+
 @pytest.mark.slow
 @needs_linux
 def test_each_has_a_process_whose_death_stops_no_other():
     ours = functools.partial(trials.trial_for, "rjm_fast cpu", Case(LOSS, (8, 5)), CPU)
     makers = {"dies": functools.partial(os._exit, 1), "ours": ours}
-    found = turns.compare(makers, CPU, turns.Schedule(rounds=2, budget=600, span=0, warm=True))
+    found = turns.compare(makers, CPU, turns.Schedule(rounds=2, budget=600, span=0))
     assert "BrokenProcessPool" in found["dies"]["not_timed"]
     assert len(found["ours"]["samples"]) == 2 and found["ours"]["result_bytes"] == 160
 

@@ -3,17 +3,24 @@
 import dataclasses
 import json
 import random
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
+from transformers import AutoModelForCausalLM
 
 from benchmarks.kernels import __main__ as command
-from benchmarks.kernels import cases, contenders, sweep, tables, trials
+from benchmarks.kernels import cases, contenders, real, sweep, tables, trials
 from benchmarks.kernels.cases import Case
 
 from ..reference import assert_close, expect
 from ..samples import make_case
+from ..tiny_model import save_model, words
 
+ROOT = Path(__file__).resolve().parents[2]
 CPU = torch.device("cpu")
 
 
@@ -22,6 +29,7 @@ def run(tmp_path, monkeypatch):
     # The command sets these for its processes.
     monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")
     monkeypatch.setattr(command.multiprocessing, "set_forkserver_preload", lambda _: None)
+    monkeypatch.delenv("RJM_DATA_DIR", raising=False)
 
     def run(*arguments):
         command.main([*arguments, "--quick", "--device", "cpu", "--json", f"{tmp_path}/x.json"])
@@ -30,8 +38,21 @@ def run(tmp_path, monkeypatch):
     return run
 
 
-def test_every_case_runs_and_a_group_can_be_measured_again(run, tmp_path):
-    first = run()
+@pytest.fixture
+def data(tmp_path, monkeypatch):
+    """Made-up problems, and tiny models under the real ones' names."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(real, "HUB", f"{tmp_path}/")
+    for name in ("SmolLM2-135M", "SmolLM2-360M"):
+        save_model(tmp_path / name)
+    dice = random.Random(0)
+    problems = [{"question": words(dice, 3 + n), "answer": words(dice, 4)} for n in range(5)]
+    (tmp_path / "train.jsonl").write_text("\n".join(map(json.dumps, problems)))
+    return tmp_path
+
+
+def test_every_case_runs_and_a_group_can_be_measured_again(run, data, tmp_path):
+    first = run("--data", str(data))
     assert {each["group"] for each in first} == {*cases.CPU, "sweep"}
     assert [each for each in first if "not_timed" in each and each["contender"] != "chunked"] == []
     assert (tmp_path / "x.png").read_bytes().startswith(b"\x89PNG")
@@ -43,7 +64,7 @@ def test_every_case_runs_and_a_group_can_be_measured_again(run, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["smal"], "no group 'smal', only logits"),
+        (["smal"], "no group 'smal', only warm"),
         (["small", "--only", "huge"], "no case of small has 'huge'"),
         (["logits", "--suite", "gpu"], "was measured with other"),
     ],
@@ -54,6 +75,59 @@ def test_bad_arguments_leave_the_stored_result(run, tmp_path, capsys, arguments,
         run(*arguments)
     assert message in capsys.readouterr().err
     assert json.loads((tmp_path / "x.json").read_text())["runs"] == before
+
+
+def test_resuming_measures_only_what_is_missing_or_disturbed(run, tmp_path):
+    steady, disturbed = run("strides")[::2]
+    stored = json.loads((tmp_path / "x.json").read_text())
+    stored["runs"][3]["spread"] = 0.2
+    (tmp_path / "x.json").write_text(json.dumps(stored))
+    again = run("strides", "binary", "--resume")
+    assert again[0] == steady and again[2] != disturbed and again[4]["group"] == "binary"
+    assert run("strides", "binary", "--resume") == again
+
+
+def test_without_data_the_real_cases_say_what_they_need(run):
+    assert {each["not_timed"][:11] for each in run("head", "sft")} == {"pass --data"}
+
+
+def test_hidden_states_are_the_models_and_are_computed_once(data, monkeypatch):
+    hidden, weight, target = real.head("SmolLM2-135M", 9, data)
+    tokenizer, model, _ = real.readers.pretrained(AutoModelForCausalLM, f"{data}/SmolLM2-135M")
+    text = " ".join(map(" ".join, real.readers.problems(data, "train")))
+    tokens = torch.tensor([tokenizer(text).input_ids[:10]])
+    assert_close(
+        F.cross_entropy(hidden @ weight.T, target), model(tokens, labels=tokens).loss.double()
+    )
+    monkeypatch.delattr(real.readers, "pretrained")
+    assert torch.equal(real.head("SmolLM2-135M", 9, data)[0], hidden)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("group", ["sft", "dpo"])
+def test_the_trainers_take_the_same_step_as_their_own_loop(group, data):
+    case = dataclasses.replace(cases.CPU[group][0], options=(), data=data)
+    names = trials.contenders_in(case, CPU)
+    timed = [trials.trial_for(name, case, CPU) for name in names]
+    losses = [trial()() for trial in timed for _ in range(3)]
+    assert losses == pytest.approx([losses[0]] * 3 * len(names), rel=1e-5)
+
+
+@pytest.mark.slow
+def test_pytest_benchmark_times_the_cases_and_shows_a_regression(tmp_path):
+    def pytest_benchmarks(*arguments):
+        options = ["--quick", "--device", "cpu", "--benchmark-max-time", "0.01", "-k", "transposed"]
+        options += [f"--benchmark-storage={tmp_path}", "-p", "no:cacheprovider", *arguments]
+        command = [sys.executable, "-m", "pytest", "benchmarks", *options]
+        return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+
+    assert "2 passed" in pytest_benchmarks("--peers", "--benchmark-autosave").stdout
+    (path,) = tmp_path.glob("*/*.json")
+    stored = json.loads(path.read_text())
+    stored["benchmarks"][0]["stats"]["median"] = 1e-9
+    path.write_text(json.dumps(stored))
+    compared = pytest_benchmarks("--benchmark-compare", "--benchmark-compare-fail=median:20%")
+    assert compared.returncode and "Performance has regressed" in compared.stdout + compared.stderr
 
 
 def test_our_failure_fails_the_command(run, monkeypatch):
@@ -90,6 +164,8 @@ def test_torch_does_our_job_in_the_sweep():
     [
         (cases.HEAD, "", ["TRL"] + ["chunked"] * hasattr(torch.nn, "LinearCrossEntropyOptions")),
         (cases.HEAD, cases.HALF_IGNORED, ["TRL"]),
+        (cases.HEAD, cases.TOKEN_WEIGHTS, []),
+        (cases.HEAD, cases.FROZEN, []),
         (cases.LOG_PROB, "", ["TRL"]),
         (cases.DISTILLATION_HEAD, cases.KL, ["TRL"]),
         (cases.DISTILLATION_HEAD, cases.JSD, ["TRL"]),
@@ -105,7 +181,7 @@ def test_the_heads_compute_the_same_gradients(job, option, peers):
 
 
 def timings(group, case, seconds):
-    about = {"group": group, "case": case, "logits": 40}
+    about = {"group": group, "case": case, "logits": 40, "spread": 0.05}
     return [
         {**about, "contender": name, "seconds": s, "samples": [s, 1.5 * s], "peak_bytes": s * 2**30}
         for name, s in seconds.items()
@@ -117,10 +193,37 @@ def test_ratios_are_to_the_peer_with_the_same_option_and_losses_are_listed():
     seconds |= {"rjm_fast cpu, hard": 0.08, "eager, hard": 0.16}
     absent = {"group": "logits", "case": "8 x 5", "contender": "TRL", "not_timed": "absent"}
     found = tables.tables({"runs": [*timings("logits", "8 x 5", seconds), absent]})
-    assert "| 8 x 5 | 20.0 | 50% | 1.25 | 20 | 4.50x, 92 MiB | 3.00x, 61 MiB |" in found["logits"]
-    assert "| 8 x 5, hard | 80.0 | 50% | 5.00 | 82 | 2.00x, 164 MiB | 0.75x," in found["logits"]
+    assert "| 8 x 5 | 20.0 | 5% | 1.25 | 20 | 4.50x, 92 MiB | 3.00x, 61 MiB |" in found["logits"]
+    assert "| 8 x 5, hard | 80.0 | 5% | 5.00 | 82 | 2.00x, 164 MiB | 0.75x," in found["logits"]
     assert found["Losses"].splitlines()[2:] == ["| 8 x 5, hard | logits | compiled | 0.75x |"]
     assert "| TRL | absent | 8 x 5 |" in found["Not timed"]
+
+
+@pytest.mark.parametrize(
+    ("disturbed", "exact", "sampled"),
+    [
+        (None, "**2.00x**", "**5.00x**"),
+        ("rjm_fast cpu, sampled", "**2.00x**", "disturbed"),
+        ("compiled", "disturbed", "disturbed"),
+        ("eager", "disturbed", "disturbed"),  # undisturbed, it might be the fastest
+        ("chunked", "**2.00x**", "**5.00x**"),
+    ],
+)
+def test_the_headline_is_over_the_fastest_peer_and_never_disturbed(disturbed, exact, sampled):
+    seconds = {"rjm_fast cpu": 0.5, "rjm_fast cpu, sampled": 0.2, "bare products": 0.9}
+    runs = timings(
+        "head", cases.CPU["head"][0].label, seconds | {"eager": 1.1, "compiled": 1, "chunked": 2}
+    )
+    for each in (each for each in runs if each["contender"] == disturbed):
+        each.update(spread=0.25, samples=[each["seconds"] / 1.25, *[each["seconds"]] * 2])
+    found = tables.tables({"runs": runs})
+    peer = "compiled cross entropy"
+    assert found["Headline"].splitlines()[2:] == [
+        f"| Exact head, 1024 x 576 x 49152 | {exact} | {peer} | 512 | 1,024 |",
+        f"| The same with a **sampled** gradient | {sampled} | {peer} | 205 | 1,024 |",
+    ]
+    assert ("disturbed" in found["head"]) == bool(disturbed)
+    assert ("**2.50x**" in found["head"]) == (disturbed != "rjm_fast cpu, sampled")
 
 
 def test_the_sweep_is_seeded_and_names_only_what_it_measured_again(monkeypatch):
