@@ -11,12 +11,15 @@ import shutil
 import socket
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
 import yaml
+
+from rjm_fast.hf import patch
 
 from ..pages import ROOT
 from .models import CLASSES, make_model
@@ -92,6 +95,14 @@ class Job:
 @pytest.fixture
 def job(tmp_path):
     return Job(tmp_path)
+
+
+def test_a_job_would_notice_built_logits(monkeypatch):
+    monkeypatch.setattr(warnings, "warn", warnings.warn)  # so that it is put back
+    exec(NO_FALLBACK, {})
+    model, tokens = patch(make_model("gemma2"), q=0.3, softcap=2.0), torch.tensor([[3, 4]])
+    with pytest.raises(AssertionError, match="builds this model's logits"):
+        model(tokens, labels=tokens)
 
 
 def _programs_beside(command):

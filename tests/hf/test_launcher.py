@@ -153,11 +153,14 @@ def test_a_signal_reaches_the_program(launch):
     text = """import child, signal
 child.main()
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-os.kill(os.getppid(), signal.SIGTERM)
-sys.exit(signal.sigtimedwait([signal.SIGTERM], 60).si_signo)"""
-    handler = signal.getsignal(signal.SIGTERM)
-    assert launch(text)[0] == signal.SIGTERM
-    assert signal.getsignal(signal.SIGTERM) == handler
+for _ in range(60):  # the launcher may not be listening yet
+    os.kill(os.getppid(), signal.SIGTERM)
+    if signal.sigtimedwait([signal.SIGTERM], 1): sys.exit(42)"""
+    stock = signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    try:
+        assert launch(text)[0] == 42
+    finally:
+        assert signal.signal(signal.SIGTERM, stock) == signal.SIG_IGN
 
 
 @pytest.mark.parametrize("python", [("-u", "-W", "error", "-m"), ("-Werror", "-um")])
