@@ -22,6 +22,7 @@ from .steps import FAILED, PASSED, Outcome, Stage, Step, run_stages
 ROOT = Path(__file__).resolve().parents[2]
 _SECONDS = 540  # which leaves a minute of ten to start and to fetch the archive
 _SANITIZERS = ("memcheck", "racecheck", "initcheck", "synccheck")
+_TUNING_SECONDS = {"triton": 55, "triton-distillation": 35, "cuda": 30}  # Triton compiles first
 _GPU_BACKENDS = ("triton", "cuda")
 _HEADLINE = ("logits", "head")  # of the benchmark's groups
 _FIRST_TESTS = ("tests/test_real_widths.py", "tests/test_gpu.py")
@@ -75,10 +76,10 @@ def stages(device: str, out: Path, without: Sequence[str] = ()) -> dict[str, lis
         timed = Step(f"time-{name}", [*benchmark, "--json", str(out / "gpu.json"), *groups])
         return [Stage(75, warm_ups), Stage(seconds, [timed])]
 
-    def tuning(backend: str) -> Stage:
+    def tuning(backend: str, seconds: int) -> Stage:
         arguments = (backend, "--device", device, "--json", out / f"tuning-{backend}.json")
         step = Step(f"tune-{backend}", _python("benchmarks.gpu_check.tuning", *arguments))
-        return Stage(60, [step])
+        return Stage(seconds, [step])
 
     first, *later = (_tests("tests", backend, on_gpu, *_FIRST_TESTS) for backend in _GPU_BACKENDS)
     build = _python("benchmarks.gpu_check.build")
@@ -96,7 +97,7 @@ def stages(device: str, out: Path, without: Sequence[str] = ()) -> dict[str, lis
         Stage(120, [_tests("conformance", backend, on_gpu, *others) for backend in _GPU_BACKENDS]),
         *timing("rest", [group for group in GPU if group not in _HEADLINE], 135),
         Stage(90, [step for backend in backends for step in _sanitizers(backend)]),
-        *map(tuning, backends),
+        *(tuning(*each) for each in (_TUNING_SECONDS if on_gpu else {"cpu": 120}).items()),
     ]
     return {"verdict": verdict_and_headline, "rest": rest}
 

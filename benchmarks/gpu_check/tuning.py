@@ -7,6 +7,7 @@ import functools
 import statistics
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,12 +22,15 @@ from ..harness import results, turns
 from ..harness.arguments import usable_device
 from ..harness.results import Run
 from ..kernels import tables, trials
-from ..kernels.cases import COPY, GPU, LOSS, OURS, Case
+from ..kernels.cases import COPY, DISTILLATION, GPU, JSD, KL, LOSS, OURS, Case
 
 _SCHEDULE = turns.Schedule(rounds=3, span=0.005, apart=False, weighed=False)
 _REFERENCE_LOGITS = 1 << 26  # at a time
+# In float32, as a head gives them. Memory bounds the first, and arithmetic the second.
+_DISTILLATION_CASES = [Case(DISTILLATION, (2048, 128256), options=(x,)) for x in (KL, JSD)]
 
 Candidates = dict[str, Callable[[], Backend]]
+Step = Callable[[], object]
 
 
 def candidates(backend: str) -> Candidates:
@@ -37,7 +41,11 @@ def candidates(backend: str) -> Candidates:
         return {
             f"cuda {n}": functools.partial(cuda.CudaBackend, x) for n, x in cuda.CANDIDATES.items()
         }
-    settings = {"default": triton.tuning.DEFAULT, **triton.tuning.CANDIDATES}
+    others = {
+        "triton": triton.tuning.CANDIDATES,
+        "triton-distillation": triton.tuning.DISTILLATION_CANDIDATES,
+    }
+    settings = {"default": triton.tuning.DEFAULT, **others[backend]}
     return {f"triton {n}": functools.partial(triton.TritonBackend, x) for n, x in settings.items()}
 
 
@@ -52,18 +60,44 @@ def _check(grad: Tensor, logits: Tensor, target: Tensor) -> None:
             raise ValueError("its gradient differs from float64's")
 
 
+def _checked_step(logits: Tensor, target: Tensor, grad: Tensor, backend: str) -> Step:
+    # The sum's gradient, since that of a mean over millions of rows underflows in 16 bits.
+    step = functools.partial(
+        rjm_fast.rjm_loss_and_grad, logits, target, out=grad, reduction="sum", backend=backend
+    )
+    grad.fill_(torch.nan)
+    _check(step()[1], logits, target)
+    return step
+
+
+def _checked_distillation(logits: Tensor, teacher: Tensor, backend: str, **options: Any) -> Step:
+    def gradient(student: Tensor, teacher: Tensor, backend: str) -> Tensor:
+        leaf = student.detach().requires_grad_()
+        loss = rjm_fast.distillation_loss(
+            leaf, teacher, reduction="sum", backend=backend, **options
+        )
+        return torch.autograd.grad(loss, leaf)[0]
+
+    grad, rows = gradient(logits, teacher, backend), max(_REFERENCE_LOGITS // logits.shape[1], 1)
+    for ours, part, theirs in zip(*(x.split(rows) for x in (grad, logits, teacher)), strict=True):
+        exact = gradient(part.double(), theirs, "torch")
+        if not ((ours - exact).norm(dim=1) <= 1e-4 * exact.norm(dim=1)).all():
+            raise ValueError("its gradient differs from float64's")
+    grad.fill_(torch.nan)  # the next candidate may be given this memory
+    return functools.partial(gradient, logits, teacher, backend)
+
+
 def measure(case: Case, device: torch.device, backends: Candidates) -> list[Run]:
     """Only a candidate whose whole gradient is right is timed."""
-    logits, target = (x.detach() for x in trials.draw(case, device, case.shape[0])[0])
+    tensors, options = trials.draw(case, device, case.shape[0])
+    logits, target = (x.detach() for x in tensors)
     grad = torch.empty_like(logits)
 
     def trial(name: str) -> Trial:
-        # The sum's gradient, since that of a mean over millions of rows underflows in 16 bits.
-        step = functools.partial(
-            rjm_fast.rjm_loss_and_grad, logits, target, out=grad, reduction="sum", backend=name
-        )
-        grad.fill_(torch.nan)
-        _check(step()[1], logits, target)
+        if case.job == DISTILLATION:
+            step = _checked_distillation(logits, target, name, **options)
+        else:
+            step = _checked_step(logits, target, grad, name)
         return lambda: step
 
     _backends.LOADERS.update(backends)
@@ -86,17 +120,17 @@ def ranking(runs: list[Run]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu_check.tuning", description=__doc__)
-    parser.add_argument("backend", choices=("cuda", "triton", "cpu"))
+    parser.add_argument("backend", choices=("cuda", "triton", "triton-distillation", "cpu"))
     parser.add_argument("--device", type=usable_device, default="cuda")
     parser.add_argument("--json", type=Path, required=True)
     options = parser.parse_args()
     found = results.new("kernels", {"tuning": options.backend}, options.device)
-    for case in GPU["logits"][:3] + GPU["shapes"]:
-        if case.job == LOSS and not case.options:
-            sized = case.quick() if options.device.type == "cpu" else case
-            found["runs"] += measure(sized, options.device, candidates(options.backend))
-            results.write(found, options.json)
-            print(f"best first, in copies: {ranking(found['runs'])}")
+    cases = [x for x in GPU["logits"][:3] + GPU["shapes"] if x.job == LOSS and not x.options]
+    for case in _DISTILLATION_CASES if options.backend == "triton-distillation" else cases:
+        sized = case.quick() if options.device.type == "cpu" else case
+        found["runs"] += measure(sized, options.device, candidates(options.backend))
+        results.write(found, options.json)
+        print(f"best first, in copies: {ranking(found['runs'])}")
     if any("not_timed" in run for run in found["runs"]):
         raise SystemExit(tables.not_timed(found["runs"]))
 

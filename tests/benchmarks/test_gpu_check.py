@@ -10,7 +10,7 @@ import torch
 from benchmarks.gpu_check import __main__ as gpu_check
 from benchmarks.gpu_check import tuning
 from benchmarks.gpu_check.steps import Outcome, Stage, Step, run_stages
-from benchmarks.kernels.cases import GPU, LOSS, Case
+from benchmarks.kernels.cases import DISTILLATION, GPU, JSD, LOSS, Case
 from rjm_fast import _backends
 from rjm_fast._backends.cpu import CpuBackend
 
@@ -131,10 +131,26 @@ def test_only_settings_whose_whole_gradient_is_right_are_ranked(dtype, own_backe
     assert tuning.ranking(runs).split()[:-1] == ["good"]
 
 
+def test_a_distillation_setting_that_skips_a_class_is_not_ranked(own_backends, monkeypatch):
+    real = tuning.rjm_fast.distillation_loss
+
+    def skipping(logits, teacher, backend, **options):
+        if backend == "partial":
+            logits, teacher = logits[:, 1:], teacher[:, 1:]
+        return real(logits, teacher, backend=backend, **options)
+
+    monkeypatch.setattr(tuning.rjm_fast, "distillation_loss", skipping)
+    backends = {"partial": CpuBackend, "good": CpuBackend}
+    runs = tuning.measure(Case(DISTILLATION, (8, 50257), options=(JSD,)), CPU, backends)
+    assert "differs from float64" in runs[0]["not_timed"]
+    assert tuning.ranking(runs).split()[:-1] == ["good"]
+
+
 @pytest.mark.slow
-def test_tritons_candidates_run(own_backends):
+@pytest.mark.parametrize(("name", "job"), [("triton", LOSS), ("triton-distillation", DISTILLATION)])
+def test_tritons_candidates_run(own_backends, name, job):
     if torch.cuda.is_available() or isinstance(_backends.load("triton"), str):
         pytest.skip("needs Triton's interpreter")
-    backends = dict(list(tuning.candidates("triton").items())[:2])
-    runs = tuning.measure(Case(LOSS, (4, 5)), CPU, backends)
+    backends = dict(list(tuning.candidates(name).items())[:2])
+    runs = tuning.measure(Case(job, (4, 5)), CPU, backends)
     assert len(runs) == 3 and all("seconds" in run for run in runs)
