@@ -1,5 +1,7 @@
 """The machine code of real launch configurations, compiled for GPUs that are not here."""
 
+from importlib import metadata
+
 import pytest
 
 from ..subjects.triton import needs_triton
@@ -8,18 +10,18 @@ from .workloads import EACH_KERNEL, TARGETS, WORKLOADS
 
 pytestmark = [needs_triton, pytest.mark.slow]
 
-# On sm_90: registers, and instructions a class. They hold for every Triton that is supported.
+# On sm_90: registers, and instructions a class. The latter are Triton 3.8's.
 LIMITS = {
     "streamed_odd": (64, 25),
     "streamed_entropy": (64, 37),
     "streamed_smoothed": (64, 45),
     "streamed_capped": (64, 68),
     "forward_kl": (128, 72),
-    "reverse_kl": (128, 115),
-    "jeffries_matusita": (128, 125),
-    "amari": (128, 160),
-    "jensen_shannon": (128, 245),
-    "jensen_shannon_capped": (128, 365),
+    "reverse_kl": (128, 109),
+    "jeffries_matusita": (128, 118),
+    "amari": (128, 147),
+    "jensen_shannon": (128, 219),
+    "jensen_shannon_capped": (128, 335),
 }
 _WITHOUT_LOGITS = ("count", "reset")
 
@@ -49,6 +51,7 @@ def test_machine_code(target, tmp_path):
     reports = run_module("ahead_of_time", [target, *workloads], tmp_path)
     assert {report["kernel"] for report in reports} == set(KERNELS)
     assert {report["workload"] for report in reports} == set(workloads)
+    slack = 1 if metadata.version("triton").startswith("3.8.") else 1.1  # 3.6 takes up to 7% more
     limited = set()
     for report in reports:
         kernel, name = report["kernel"], report["workload"]
@@ -59,7 +62,7 @@ def test_machine_code(target, tmp_path):
         if target == "sm_90" and name in LIMITS:
             registers, instructions = LIMITS[name]
             assert report["registers"] <= registers, report
-            assert 10 < report["instructions_a_class"] <= instructions, report
+            assert 10 < report["instructions_a_class"] <= instructions * slack, report
             limited.add(name)
         if WORKLOADS[name].dtype == "bfloat16" and kernel != "partials":
             assert report["fenced"] and all(report["fenced"]), report

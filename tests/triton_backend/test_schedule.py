@@ -12,6 +12,7 @@ from rjm_fast._backends.triton.schedule import (
     KernelForm,
     Layout,
     ScheduleKey,
+    distillation_tile,
     make_schedule,
 )
 from rjm_fast._backends.triton.signature import DeviceLimits
@@ -90,6 +91,14 @@ def test_every_candidate_changes_a_schedule():
 
     for name, table in tuning.CANDIDATES.items():
         assert schedules(table) != schedules(tuning.DEFAULT), name
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_each_candidate_gives_distillation_a_tile_of_its_own_that_can_be_launched(dtype):
+    key, tables = key_for(4096, 50257, dtype=dtype), tuning.DISTILLATION_CANDIDATES.values()
+    tiles = {distillation_tile(key, table, H100_LIKE)[1] for table in (tuning.DEFAULT, *tables)}
+    assert len(tiles) == len(tables) + 1
+    assert all(0 < tile.registers * tile.threads <= 65536 for tile in tiles)
 
 
 @pytest.mark.parametrize("value", [0, 3, -4, 2.0, 2**16])

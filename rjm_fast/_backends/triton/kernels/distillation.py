@@ -262,6 +262,24 @@ def _normalizers(p: Softmax, y: Softmax, scalars: Scalars) -> Normalizers:
 
 
 @triton.jit
+def _comparison(
+    found: Softmaxes,
+    counted: tl.tensor,
+    inverse_divisor: tl.tensor,
+    rows: Rows,
+    tiled: TiledArguments,
+    spec: tl.constexpr,
+) -> Comparison:
+    args, student, teacher = tiled.own, found.student, found.teacher
+    factor, masked = gradient_factor(counted, read_scales(rows, tiled.scaling), inverse_divisor)
+    factor = factor * args.scalars.chain + _nan_if_undefined(student) + _nan_if_undefined(teacher)
+    writes = rows.exists & not_null(args.grad.base)
+    rows = Rows(rows.number, writes, rows.outer, rows.inner, rows.head, rows.body)
+    normalizers = _normalizers(student, teacher, args.scalars)
+    return Comparison(rows, normalizers, make_divergence(args, spec), factor, masked)
+
+
+@triton.jit
 def _compare(
     student: tl.tensor, teacher: tl.tensor, known: Comparison, scalars: Scalars, spec: tl.constexpr
 ) -> tuple[ClassTerms, tl.tensor]:
@@ -397,27 +415,21 @@ def _do_tile(
 
     found = _find_softmaxes(steps, wanted, rows, args, spec)
     undefined = _nan_if_undefined(found.student) + _nan_if_undefined(found.teacher)
-    scales, divergence = read_scales(rows, tiled.scaling), make_divergence(args, spec)
-    factor, masked = gradient_factor(counted, scales, inverse_divisor)
-    known = Comparison(
-        Rows(rows.number, rows.exists & has_grad, rows.outer, rows.inner, rows.head, rows.body),
-        _normalizers(found.student, found.teacher, args.scalars),
-        divergence,
-        factor * args.scalars.chain + undefined,
-        masked,
-    )
     if spec.divergence == "forward":
         steps = tl.where(has_grad, all_steps, steps)
+    known = _comparison(found, counted, inverse_divisor, rows, tiled, spec)
     sums = _find_sums(steps, wanted, known, args, spec)
 
-    loss = tl.where(sums.loss < 0, 0.0, sums.loss) * divergence.loss_weight + undefined
-    weighted = weighted_loss(loss, counted, scales)
+    loss = tl.where(sums.loss < 0, 0.0, sums.loss) * known.divergence.loss_weight + undefined
+    weighted = weighted_loss(loss, counted, read_scales(rows, tiled.scaling))
     store_rows(by_row.losses, 0, rows, weighted)
     store_rows(by_row.row_loss, 0, rows, tl.where(counted, loss, 0.0))
     if spec.with_entropy:
         entropy = sums.surprise * LN_2 + _nan_if_undefined(found.student)
         store_rows(by_row.entropy, 0, rows, tl.where(counted, entropy, 0.0))
     if spec.divergence != "forward":
+        # Made again, since the second pass has no registers to spare for the gradient's factor.
+        known = _comparison(found, counted, inverse_divisor, rows, tiled, spec)
         _center_pulls(tl.where(has_grad, all_steps, 0), found, sums, known, args, spec)
     return weighted
 
