@@ -164,6 +164,13 @@ def has_own_storage(value: object) -> bool:
     return isinstance(value, Tensor) and type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
+def tensor_without_storage(
+    kind: type[Returned], shape: Any, dtype: torch.dtype, device: torch.device
+) -> Returned:
+    """Return a contiguous tensor of a subclass that gets all its operations to compute."""
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)  # type: ignore
+
+
 def is_dtensor(value: object) -> bool:
     if type(value) is Tensor:
         return False
@@ -290,6 +297,10 @@ def module_hooks(module: torch.nn.Module, kinds: tuple[str, ...] = HOOK_KINDS) -
     """Return the module's hooks. Where torch does not show them, a string stands for them."""
     tables = [getattr(module, f"_{kind}_hooks", {0: "unknown"}) for kind in kinds]
     return [hook for table in tables for hook in table.values()]
+
+
+# The method of a module by which nn.DataParallel copies it.
+REPLICATE_METHOD = "_replicate_for_data_parallel"
 
 
 def has_global_module_hooks() -> bool:

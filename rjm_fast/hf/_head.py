@@ -1,13 +1,16 @@
-"""Finds the one matrix product that a model's head amounts to, through PEFT's adapters too."""
+"""Finds the one matrix product that a model's head amounts to, and computes a loss in its place."""
 
 import sys
+import warnings
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._core import compat
-from .._linear.module_access import Compute, is_plain_linear, with_parameters
+from .._linear.module_access import is_plain_linear
+from ._hooked import through_hooks
+from ._product import Compute, Logits, Product
 
 
 def head_of(model: Any) -> Any:
@@ -39,63 +42,80 @@ def _unwrap(layer: Any) -> tuple[Any, list[str]]:
         held = layer.trainable_tokens_delta
     else:
         return None, []
-    if layer.disable_adapters and layer.merged:
-        return None, []  # its next call changes the weight
     names = [] if layer.disable_adapters or layer.merged else layer.active_adapters
     return layer.base_layer, [name for name in names if name in held]
 
 
-def obstacle(layer: Any, sharded: bool = True) -> str:
-    """Say why calling the layer is more than a product. It is empty if nothing does.
-
-    With ``sharded``, FSDP's hooks are no obstacle.
-    """
-    inner, adapters = _unwrap(layer)
-    if inner is None and not is_plain_linear(layer):
-        return f"the head is a {type(layer).__module__}.{type(layer).__name__}"
-    if "forward" in layer.__dict__:
-        return "the head's forward has been replaced"
-    hooks = compat.module_hooks(layer)
-    of_fsdp = [getattr(x, "__module__", "").startswith("torch.distributed.fsdp.") for x in hooks]
-    if compat.has_global_module_hooks() or (hooks and (inner or not sharded or not all(of_fsdp))):
-        return "the head has hooks"
-    if inner is None:  # with FSDP's hooks the weight is a DTensor now, and whole when it is used
-        wrapped = not hooks and compat.is_wrapper(layer.weight)
-        return f"the head's weight is a {type(layer.weight).__name__}" if wrapped else ""
-    if not _is_lora(layer):
-        return obstacle(inner, sharded and not adapters)
-    if any(name in layer.lora_variant for name in adapters):
-        return "the head's adapter is a variant of LoRA, such as DoRA"
-    causes = [obstacle(inner), *[obstacle(layer.lora_B[name], False) for name in adapters]]
-    return max(causes)
-
-
 def classes_of(layer: Any) -> int:
-    inner = _unwrap(layer)[0]
-    return layer.weight.shape[0] if inner is None else classes_of(inner)
+    """Return the number of a head's classes, or 0 if it is no kind of linear layer."""
+    if (inner := _unwrap(layer)[0]) is not None:
+        return classes_of(inner)
+    if not isinstance(layer, nn.Linear):
+        return 0
+    # A weight that is sharded or packed does not have the layer's shape.
+    return len(layer.weight) if _is_bare(layer) and is_plain_linear(layer) else layer.out_features
 
 
-def with_operands(layer: Any, hidden: Tensor, compute: Compute) -> Any:
-    """Return ``compute(input, weight, bias)``, whose ``F.linear`` would be ``layer(hidden)``.
+def _is_bare(layer: Any) -> bool:
+    """Whether a call of the layer runs its class's forward and nothing else."""
+    hooks = compat.module_hooks(layer) or compat.has_global_module_hooks()
+    return not hooks and "forward" not in layer.__dict__
 
-    The layer must have no `obstacle`.
-    """
-    inner, adapters = _unwrap(layer)
-    if inner is None:
-        return with_parameters(layer, hidden, compute)
 
-    def adapted(input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
-        if not _is_lora(layer):
-            return compute(input, layer.get_merged_weights(adapters), bias)
-        # h W' + s A(h) B' is one product, of [h, s A(h)] and [W, B].
-        inputs, weights = [input], [weight]
-        for name in adapters:
-            down, up, scaling = layer.lora_A[name], layer.lora_B[name], layer.scaling[name]
-            dropped = layer.lora_dropout[name](hidden.to(down.weight.dtype))
-            inputs.append((down(dropped) * scaling).to(input.dtype))
-            weights.append(up.weight.to(weight.dtype))
-            if up.bias is not None:
-                bias = (scaling * up.bias + (0 if bias is None else bias)).to(weight.dtype)
-        return compute(torch.cat(inputs, -1), torch.cat(weights, -1), bias)
+def _is_product(layer: Any) -> bool:
+    return _is_bare(layer) and is_plain_linear(layer) and not compat.is_wrapper(layer.weight)
 
-    return with_operands(inner, hidden, adapted if adapters else compute)
+
+def _adds_products(layer: Any, adapters: list[str]) -> bool:
+    """Whether a wrapper of PEFT's adds to the logits only what `_adapted` does."""
+    if not _is_bare(layer) or (getattr(layer, "merged", False) and layer.disable_adapters):
+        return False  # in the second case its next call changes the weight
+    plain = (x not in layer.lora_variant and _is_product(layer.lora_B[x]) for x in adapters)
+    return all(plain) if _is_lora(layer) else not adapters or _is_product(layer.base_layer)
+
+
+def _adapted(layer: Any, adapters: list[str], hidden: Tensor, product: Product) -> Product:
+    input, weight, bias = product
+    if not _is_lora(layer):
+        return Product.of(input, layer.get_merged_weights(adapters), bias)
+    # h W' + s A(h) B' is one product, of [h, s A(h)] and [W, B].
+    input, weight, bias = product.gathered()
+    inputs, weights = [input], [weight]
+    for name in adapters:
+        down, up, scaling = layer.lora_A[name], layer.lora_B[name], layer.scaling[name]
+        dropped = layer.lora_dropout[name](hidden.to(down.weight))
+        inputs.append((down(dropped) * scaling).to(input))
+        weights.append(up.weight.to(weight))
+        if up.bias is not None:
+            bias = (scaling * up.bias + (0 if bias is None else bias)).to(weight)
+    return Product(torch.cat(inputs, -1), torch.cat(weights, -1), bias)
+
+
+def run_head(head: Any, hidden: Tensor, compute: Compute) -> tuple[Any, ...] | Logits:
+    """Return what is computed in the place of ``head(hidden)``'s product, or else its logits."""
+    if _is_product(head):
+        return compute(Product.of(hidden, head.weight, head.bias))
+    inner, adapters = _unwrap(head)
+    if inner is None or not _adds_products(head, adapters):
+        return compat.untraced(through_hooks, head, hidden, classes_of(head), compute)
+    if not adapters:
+        return run_head(inner, hidden, compute)
+    result = run_head(inner, hidden, lambda base: compute(_adapted(head, adapters, hidden, base)))
+    return Logits(head(hidden), result.cause) if isinstance(result, Logits) else result
+
+
+def logits_of(head: Any, hidden: Tensor) -> Tensor:
+    """Return ``head(hidden)``, also from a head in another dtype than its model."""
+    if _is_product(head):
+        return Product.of(hidden, head.weight, head.bias).logits()
+    if all(each.dtype is hidden.dtype for each in head.parameters()):
+        return head(hidden)
+    return compat.untraced(through_hooks, head, hidden, classes_of(head), None)[0]
+
+
+def warn_of_logits(cause: str, advice: str = "") -> None:
+    warnings.warn(
+        f"rjm_fast builds this model's logits, because {cause}. The loss is the same, but it "
+        f"takes more time and memory.{advice}",
+        stacklevel=1,
+    )

@@ -1,15 +1,14 @@
 """A stand-in for logits, which records what a model does to them instead of doing it.
 
-It follows what the kernel can reproduce: widening casts, a bias, positive factors, one tanh, and
-reshaping or slicing the positions. Anything else builds the real logits, and from then on every
-stand-in behaves as its tensor.
+It follows what the kernel can reproduce: moves, widening casts, a bias, positive factors, one tanh,
+reshaping or selecting the positions, and dropping the last classes. Anything else builds the real
+logits, and from then on every stand-in behaves as its tensor.
 """
 
 from __future__ import annotations
 
 import contextlib
 import math
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -17,11 +16,15 @@ import torch
 from torch import Tensor, nn
 
 from .._core import compat
-from ._head import classes_of, head_of, obstacle, with_operands
+from ._attributes import assigned
+from ._head import classes_of, head_of, logits_of, run_head, warn_of_logits
+from ._hooked import no_linear_layer, replace_in
+from ._product import Logits, Product, autocast_dtype, logits_dtype
 
 _ADDITIONS = ("add", "__add__", "__radd__")
 _DIVISIONS = ("div", "__truediv__")
-_REARRANGEMENTS = ("view", "reshape", "flatten", "contiguous", "__getitem__", "float", "to", "type")
+_REARRANGEMENTS = ("view", "reshape", "flatten", "contiguous", "float")
+_SIZES = (int, torch.SymInt)
 _UNFOLLOWED = (
     "the model gives its logits to a custom autograd Function or to native code, which would lose "
     "their gradient; pass keep_logits=True to patch or patch_trainer"
@@ -34,11 +37,20 @@ class Projection(NamedTuple):
     Each method follows an operation, or returns None if the result is no such projection.
     """
 
-    hidden: Tensor
     like: Tensor  # on the meta device, with the logits' shape and dtype
+    device: torch.device
+    # What has been done to the positions: each entry is an index, and the shape after it.
+    selections: tuple[tuple[Any, tuple[int, ...]], ...] = ()
     bias: Tensor | None = None
     scale: float = 1.0
     cap: float | None = None
+
+    def rows(self, input: Tensor) -> Tensor:
+        """Return the head's input for each position of these logits."""
+        for key, shape in self.selections:
+            key = key.to(input.device) if isinstance(key, Tensor) else key
+            input = input[key].reshape(*shape, input.shape[-1])
+        return input.flatten(0, -2)
 
     def times(self, factor: float) -> Projection:
         if self.cap is None:
@@ -48,20 +60,49 @@ class Projection(NamedTuple):
     def plus(self, other: Any) -> Projection | None:
         if self.cap is not None or type(other) not in (Tensor, nn.Parameter):
             return None
-        fits = 0 < other.dim() <= self.hidden.dim() and other.device == self.hidden.device
+        fits = 0 < other.dim() <= self.like.dim() and other.device == self.device
         if not fits or not other.numel() == other.shape[-1] == self.like.shape[-1]:
             return None
-        like = self.like.to(torch.promote_types(self.like.dtype, other.dtype))
-        bias = other.flatten().to(like.dtype) / self.scale
-        return self._replace(bias=bias if self.bias is None else self.bias + bias).rearranged(like)
+        dtype = torch.promote_types(self.like.dtype, other.dtype)
+        bias = other.flatten().to(dtype) / self.scale
+        bias = bias if self.bias is None else self.bias[: len(bias)].to(bias.device) + bias
+        return self._replace(bias=bias).cast(dtype)
 
-    def rearranged(self, like: Tensor, key: Any = ...) -> Projection | None:
-        widens = like.dtype is torch.float32 and self.like.dtype.itemsize < 4
-        hidden, features = self.hidden if key is ... else self.hidden[key], self.hidden.shape[-1]
-        whole = like.shape[-1:] == self.like.shape[-1:] and hidden.shape[-1] == features
-        if not whole or not (widens or like.dtype is self.like.dtype):
+    def cast(self, dtype: torch.dtype) -> Projection | None:
+        widens = dtype is torch.float32 and self.like.dtype.itemsize < 4
+        exact = widens or dtype is self.like.dtype
+        return self._replace(like=self.like.to(dtype)) if exact else None
+
+    def moved(self, *targets: Any, non_blocking: bool = False, **named: Any) -> Projection | None:
+        result: Projection | None = self
+        for target in (*targets, *named.values()):
+            if result is None or type(target) not in (torch.dtype, torch.device, str, int):
+                return None
+            if isinstance(target, torch.dtype):
+                result = result.cast(target)
+            else:
+                result = result._replace(device=torch.device(target))
+        return result
+
+    def selected(self, key: Any, like: Tensor) -> Projection:
+        return self._replace(like=like, selections=(*self.selections, (key, like.shape[:-1])))
+
+    def indexed(self, key: Any) -> Projection | None:
+        if type(key) is Tensor and key.dtype is torch.bool and key.dim() < self.like.dim():
+            kept = self.like.new_empty(int(key.sum()), *self.like.shape[key.dim() :])
+            fits = key.shape == self.like.shape[: key.dim()]
+            return self.selected(key.clone(), kept) if fits else None
+        parts = key if isinstance(key, tuple) else (key,)
+        if not parts or not all(isinstance(part, (slice, type(...))) for part in parts):
             return None
-        return self._replace(like=like, hidden=hidden.reshape(*like.shape[:-1], features))
+        like, given = self.like[key], [part for part in parts if part is not ...]
+        spans = len(given) == self.like.dim() or (len(given) < len(parts) and parts[-1] is not ...)
+        if not spans:
+            return self.selected(key, like)
+        if given[-1].start or given[-1].step not in (None, 1) or not like.shape[-1]:
+            return None  # the classes that stay are not the first ones
+        positions = (given if len(given) == self.like.dim() else parts)[:-1]
+        return self.selected((*positions, slice(None)), like)
 
     def after(self, name: str, function: Any, rest: Any, named: Any) -> Projection | None:
         other: Any = rest[0] if len(rest) == 1 and not named else None
@@ -72,22 +113,26 @@ class Projection(NamedTuple):
             return self.plus(other)
         if name == "tanh" and not rest and not named and self.cap is None:
             return self._replace(cap=1.0)
-        if name == "to" and isinstance(other, torch.device):
-            return self if other == self.hidden.device else None
-        parts = other if isinstance(other, (tuple, list)) else (*rest, *named.values())
-        kinds = (slice, type(...)) if name == "__getitem__" else (int, torch.SymInt, torch.dtype)
-        if name not in _REARRANGEMENTS or not all(isinstance(part, kinds) for part in parts):
+        if name == "to" or (name == "type" and isinstance(other, torch.dtype)):
+            return self.moved(*rest, **named)
+        if name == "__getitem__":
+            return self.indexed(other)
+        sizes = other if isinstance(other, (tuple, list)) else (*rest, *named.values())
+        if name not in _REARRANGEMENTS or not all(isinstance(x, _SIZES) for x in sizes):
             return None
-        if name in ("to", "type") and not (len(parts) == 1 and isinstance(parts[0], torch.dtype)):
+        like = function(self.like, *rest, **named)
+        if like.dim() < 2 or like.shape[-1] != self.like.shape[-1]:
             return None
-        key = other if name == "__getitem__" else ...
-        return self.rearranged(function(self.like, *rest, **named), key)
+        return self.selected(..., like.to(self.like.dtype)).cast(like.dtype)
 
 
-def _autocast_dtype(device: torch.device) -> torch.dtype | None:
-    if device.type != "meta" and torch.is_autocast_enabled(device.type):
-        return torch.get_autocast_dtype(device.type)
-    return None
+def _device_of(head: nn.Module, hidden: Tensor) -> torch.device:
+    """Return where the head will leave its logits. Under ``device_map`` it moves its input."""
+    for layer in head.modules():
+        device = getattr(getattr(layer, "_hf_hook", None), "execution_device", None)
+        if device is not None:
+            return torch.device(device)
+    return hidden.device
 
 
 class HeadCall:
@@ -96,18 +141,16 @@ class HeadCall:
     def __init__(self, head: nn.Module, as_tensor: bool, hidden: Tensor) -> None:
         self.head, self.as_tensor = head, as_tensor
         self.hidden = hidden.clone()  # the model may change its own before the loss
-        self.modes = (torch.is_grad_enabled(), _autocast_dtype(hidden.device))
+        self.modes = (torch.is_grad_enabled(), autocast_dtype(hidden.device))
         self.steps: list[tuple[int, Callable[..., Any], tuple[Any, ...], dict[str, Any]]] = []
         self.values: list[Tensor] = []
         self.cause = ""
 
-    def output(self) -> LazyLogits:
-        own, cast = self.hidden.dtype, self.modes[1]
-        dtype = own if cast is None or own is torch.float64 else cast
+    def output(self, classes: int) -> LazyLogits:
         like = torch.empty(
-            *self.hidden.shape[:-1], classes_of(self.head), dtype=dtype, device="meta"
+            *self.hidden.shape[:-1], classes, dtype=logits_dtype(self.hidden), device="meta"
         )
-        return self.stand_in(Projection(self.hidden, like))
+        return self.stand_in(Projection(like, _device_of(self.head, self.hidden)))
 
     def stand_in(self, projection: Projection) -> LazyLogits:
         """Return one for the result of the last step."""
@@ -119,7 +162,7 @@ class HeadCall:
         """Whether an operation may be put off. Autocast changes none of those that are."""
         return not self.values and self.modes[0] == torch.is_grad_enabled()
 
-    def build(self, cause: str) -> None:
+    def build(self, cause: str, logits: Tensor | None = None) -> None:
         """Compute every stand-in at once, so that aliases and later changes in place are right."""
         with_grad, cast = self.modes
         if with_grad and not torch.is_grad_enabled() and compat.is_inside_function():
@@ -128,21 +171,10 @@ class HeadCall:
             return
         device = self.hidden.device.type
         with torch.set_grad_enabled(with_grad), torch.autocast(device, cast, cast is not None):
-            values = [self.head(self.hidden)]
+            values = [logits_of(self.head, self.hidden) if logits is None else logits]
             for source, function, rest, named in self.steps:
                 values.append(function(values[source], *rest, **named))
         self.values, self.cause = values, cause
-
-
-def replace_lazy(value: Any, replacement: Callable[[LazyLogits], Any]) -> Any:
-    """Replace the stand-ins in a value, also within plain lists, tuples and dictionaries."""
-    if isinstance(value, LazyLogits):
-        return replacement(value)
-    if type(value) in (list, tuple):
-        return type(value)([replace_lazy(item, replacement) for item in value])
-    if type(value) is dict:
-        return {key: replace_lazy(item, replacement) for key, item in value.items()}
-    return value
 
 
 def _apply(name: str, function: Any, arguments: Any, named: dict[str, Any]) -> Any:
@@ -150,17 +182,18 @@ def _apply(name: str, function: Any, arguments: Any, named: dict[str, Any]) -> A
     if name in _ADDITIONS and not isinstance(first, LazyLogits) and len(rest) == 1:
         first, rest = rest[0], (first,)
     if isinstance(first, LazyLogits) and not first.call.values:
-        hidden, like, *_ = first.projection
-        if name in ("device", "dim", "ndim", "dtype", "shape", "size"):
-            return function(hidden if name == "device" else like, *rest, **named)
+        if name == "device":
+            return first.projection.device
+        if name in ("dim", "ndim", "dtype", "shape", "size"):
+            return function(first.projection.like, *rest, **named)
         followed = first.projection.after(name, function, rest, named)
         if followed is not None and first.call.can_follow():
-            if name in _ADDITIONS:  # the model may change its own before the logits are built
-                rest = (rest[0].clone(),)
+            # The model may change its own tensors before the logits are built.
+            rest = tuple([x.clone() if isinstance(x, Tensor) else x for x in rest])
             first.call.steps.append((first.step, function, rest, named))
             return first.call.stand_in(followed)
     cause = f"the model applies {name} to them"
-    arguments, named = replace_lazy((arguments, named), lambda lazy: lazy.tensor(cause))
+    arguments, named = replace_in((arguments, named), LazyLogits, lambda lazy: lazy.tensor(cause))
     return function(*arguments, **named)
 
 
@@ -186,25 +219,32 @@ class LazyLogits:
         return self.call.values[self.step] if self.call.values else None
 
     def fuse(self, compute: Any, logit_scale: float = 1.0, softcap: float | None = None) -> Any:
-        """Return ``compute(hidden, weight, linear_bias=, logit_scale=, softcap=)``.
+        """Return ``compute(input, shard, logit_scale, softcap)``, on the head's device.
 
         Its arguments describe these logits, with the given scale and then softcap applied. If none
         can, the logits are built, and the result is None.
         """
         call, wanted = self.call, self.projection.times(logit_scale)
-        moved = not call.can_follow() or call.modes[1] != _autocast_dtype(wanted.hidden.device)
+        moved = not call.can_follow() or call.modes[1] != autocast_dtype(call.hidden.device)
         if moved or (wanted.cap is not None and softcap is not None):
             cause = "changes the autocast or gradient mode" if moved else "has a softcap of its own"
             call.build(f"the model {cause}")
             return None
         scale, cap = wanted.scale * (wanted.cap or 1.0), wanted.cap or softcap
 
-        def with_bias(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+        def at_product(product: Product) -> Any:
+            shard = product.shard(wanted.like.shape[-1])
             if wanted.bias is not None:
-                bias = (wanted.bias if bias is None else wanted.bias + bias).to(weight.dtype)
-            return compute(hidden, weight, linear_bias=bias, logit_scale=scale, softcap=cap)
+                added = wanted.bias[shard.classes].to(shard.weight.device)
+                bias = added if shard.bias is None else added + shard.bias
+                shard = shard._replace(bias=bias.to(shard.weight.dtype))
+            return compute(wanted.rows(product.input), shard, scale, cap)
 
-        return with_operands(call.head, wanted.hidden, with_bias)
+        result = run_head(call.head, call.hidden, at_product)
+        if isinstance(result, Logits):
+            call.build(result.cause, result.values)
+            return None
+        return result
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -237,44 +277,25 @@ for _name in "neg pos abs eq ne lt le gt ge bool len iter getitem setitem".split
     setattr(LazyLogits, f"__{_name}__", _method(f"__{_name}__"))
 
 
-def assign(module: nn.Module, values: dict[str, Any]) -> dict[str, Any]:
-    """Set entries of the module's ``__dict__``, or remove those that are None. Return the undo."""
-    attributes = module.__dict__
-    earlier = {name: attributes.get(name) for name in values}
-    for name, value in values.items():
-        if value is not None:
-            attributes[name] = value
-        elif name in attributes:
-            del attributes[name]
-    return earlier
-
-
-@contextlib.contextmanager
-def assigned(*changes: tuple[Any, dict[str, Any]]) -> Iterator[None]:
-    """Within it, each owner has been given its values by `assign`."""
-    undo = [(owner, assign(owner, values)) for owner, values in changes]
-    try:
-        yield
-    finally:
-        for owner, earlier in undo:
-            assign(owner, earlier)
-
-
 class DeferredHead:
     """Looks like the head, but a call returns a stand-in for the logits if it can."""
 
     def __init__(self, head: nn.Module, as_tensor: bool, on_use: Any) -> None:
-        self._head, self._defers, self._as_tensor, self._on_use = head, False, as_tensor, on_use
+        self._head, self._as_tensor, self._on_use = head, as_tensor, on_use
+        self._classes = 0  # while calls are put off, the head's
         self._with_grad = torch.is_grad_enabled()
         self._calls: list[HeadCall] = []
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # A checkpointed head is called without gradient, and again in backward.
-        if self._defers and torch.is_grad_enabled() == self._with_grad and args and not kwargs:
-            self._calls.append(HeadCall(self._head, self._as_tensor, *args))
-            logits = self._calls[-1].output()
-        else:
+        logits: Any
+        if len(args) != 1 or kwargs:
             logits = self._head(*args, **kwargs)
+        # A checkpointed head is called without gradient, and again in backward.
+        elif self._classes and torch.is_grad_enabled() == self._with_grad:
+            self._calls.append(HeadCall(self._head, self._as_tensor, *args))
+            logits = self._calls[-1].output(self._classes)
+        else:
+            logits = logits_of(self._head, *args)
         self._on_use()
         return logits
 
@@ -290,18 +311,14 @@ def deferred_head(model: Any, keep_logits: bool, as_tensor: bool, on_use: Any) -
     ``on_use()`` is called whenever the model has used its head.
     """
     head = head_of(model)  # at each call: resizing, adapters and FSDP may all come later
-    cause = "" if keep_logits else obstacle(head)
+    classes = 0 if keep_logits else classes_of(head)
     deferred = DeferredHead(head, as_tensor, on_use)
     owners = [model] if any(child is head for child in model.children()) else model.modules()
     # This hides the head from attribute access alone: the module tree stays as it is.
     hidden = [(x, {name: deferred}) for x in owners for name, y in x.named_children() if y is head]
-    with assigned(*hidden, (deferred, {"_defers": not (keep_logits or cause)})):
+    with assigned(*hidden, (deferred, {"_classes": classes})):
         yield
-    causes = [call.cause for call in deferred._calls]
-    cause = cause or (max(causes) if causes else "the model does not call its head as usual")
+    unused = "the model does not call its head as usual" if classes else no_linear_layer(head)
+    cause = max([call.cause for call in deferred._calls] or [unused])
     if cause and not keep_logits:
-        warnings.warn(
-            f"rjm_fast builds this model's logits, because {cause}. The loss is the same, but it "
-            "takes more time and memory. Pass keep_logits=True to accept that without a warning.",
-            stacklevel=1,
-        )
+        warn_of_logits(cause, " Pass keep_logits=True to accept that without a warning.")

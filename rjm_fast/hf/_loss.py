@@ -22,15 +22,20 @@ from .._binary import binary_rjm_loss_with_logits
 from .._core import options as table
 from .._functional import rjm_loss
 from .._linear.functional import linear_rjm_loss
+from ._attributes import assigned
 from ._head import head_of
-from ._lazy import LazyLogits, assigned, deferred_head, replace_lazy
+from ._hooked import replace_in
+from ._lazy import LazyLogits, deferred_head
+from ._product import Shard
 from ._targets import ADVICE, IGNORED, Labels, Targets, exact_dtype, masked, next_tokens
 from ._watch import INTERCEPTED, Watch
 
 DEFAULTS = table.defaults("trainer")
 # From this version on, Trainer is known to count only targets, and has loss_is_scaled_for_ga.
 IS_RECENT = Version(transformers.__version__).release >= (5, 19)
-_OF_LOGITS = frozenset(table.defaults("logits"))
+_OF_LOGITS = frozenset([*table.defaults("logits"), "target"])
+_OF_MULTI_LABEL = ("weight", "label_smoothing", "backend")
+_OF_BATCH = ("target", "sample_weight", "normalizer", "weight")  # these follow the logits
 _PARAMETERS = tuple(inspect.signature(ForCausalLMLoss).parameters)
 _CROSS_ENTROPY = F.cross_entropy  # Liger can put its own under that name
 _UNSEEN = "computed no cross entropy, or torch.compile has hidden its nn.CrossEntropyLoss"
@@ -39,6 +44,11 @@ _UNSEEN = "computed no cross entropy, or torch.compile has hidden its nn.CrossEn
 def given_options(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Check the loss options among a function's arguments, and return those that were given."""
     given = {name: arguments[name] for name in DEFAULTS if arguments[name] is not None}
+    if getattr(given.get("logit_scale"), "requires_grad", False):
+        raise TypeError(
+            "logit_scale must not require a gradient: it is no parameter of the model, so no "
+            "trainer would update or save it. Multiply the hidden states by it in the model"
+        )
     table.check_values(given)
     if not isinstance(given.get("weight", torch.empty(0)), Tensor):
         raise TypeError(f"weight must be a tensor, got {table.describe(given['weight'])}")
@@ -59,7 +69,7 @@ def language_model_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
 def check_multi_label(options: Mapping[str, Any]) -> None:
     for name, default in DEFAULTS.items():
         value = options[name]
-        if name not in ("weight", "backend") and (isinstance(value, Tensor) or value != default):
+        if name not in _OF_MULTI_LABEL and (isinstance(value, Tensor) or value != default):
             raise TypeError(f"a multi-label classifier trains BinaryRJMLoss, which has no {name}")
 
 
@@ -74,36 +84,49 @@ def check_count(count: Any, fault: str) -> None:
         )
 
 
-def _loss_of(logits: Any, target: Tensor, options: dict[str, Any]) -> Any:
-    """Return the loss of ``(..., C)`` logits, real or put off, which stay as they are."""
+def _on(device: torch.device, options: dict[str, Any]) -> dict[str, Any]:
+    tensors = [name for name in _OF_BATCH if isinstance(options[name], Tensor)]
+    return {**options, **{name: options[name].to(device) for name in tensors}}
 
-    def with_head(hidden: Tensor, weight: Tensor, **head: Any) -> Any:
-        return linear_rjm_loss(hidden.flatten(0, -2), weight, target, **{**options, **head})
 
-    if target.numel() != math.prod(logits.shape[:-1]):
+def _loss_of(logits: Any, options: dict[str, Any]) -> tuple[Tensor, Any]:
+    """Return the loss and statistics of ``(..., C)`` logits, real or put off."""
+
+    def with_stats(result: Any) -> tuple[Tensor, Any]:
+        return (result, None) if isinstance(result, Tensor) else tuple(result)
+
+    def fused(input: Tensor, shard: Shard, scale: float, cap: float | None) -> tuple[Tensor, Any]:
+        given = {**_on(input.device, options), "logit_scale": scale, "softcap": cap, **shard.ranks}
+        if shard.ranks and given["weight"] is not None:
+            given["weight"] = given["weight"][shard.classes]
+        return with_stats(linear_rjm_loss(input, shard.weight, linear_bias=shard.bias, **given))
+
+    if options["target"].numel() != math.prod(logits.shape[:-1]):
         raise ValueError(
             "labels must have one entry for each position of the logits, "
-            f"{tuple(logits.shape[:-1])}, got {target.numel()}"
+            f"{tuple(logits.shape[:-1])}, got {options['target'].numel()}"
         )
     if isinstance(logits, LazyLogits):
-        result = logits.fuse(with_head, float(options["logit_scale"]), options["softcap"])
+        result = logits.fuse(fused, float(options["logit_scale"]), options["softcap"])
         if result is not None:
-            return result
+            return result[0].to(logits.device), result[1]
         logits = logits.tensor("")
-    options = {name: value for name, value in options.items() if name in _OF_LOGITS}
-    return rjm_loss(logits.flatten(0, -2), target, **options)
+    given = {name: x for name, x in _on(logits.device, options).items() if name in _OF_LOGITS}
+    return with_stats(rjm_loss(logits.flatten(0, -2), **given))
 
 
-def _multi_label_loss(logits: Tensor, target: Tensor, options: dict[str, Any]) -> Tensor:
+def _multi_label_loss(logits: Tensor, options: dict[str, Any]) -> tuple[Tensor, None]:
     check_multi_label(options)
+    options = _on(logits.device, options)
+    target, smoothing = options["target"], options["label_smoothing"]
     weight = counted = counting.counted(target, IGNORED)
     if options["sample_weight"] is not None:
         weight = weight * options["sample_weight"]
     weight = weight.view(logits.shape) * (1.0 if options["weight"] is None else options["weight"])
-    target = (target * counted).view(logits.shape)
+    target = (target * counted * (1 - smoothing) + smoothing / 2).view(logits.shape)
     settings = {"reduction": "sum", "backend": options["backend"]}
     total = binary_rjm_loss_with_logits(logits, target, weight, **settings)
-    return total / options["normalizer"].to(total)
+    return total / options["normalizer"].to(total), None
 
 
 def _bypassed(cause: str) -> Exception:
@@ -176,10 +199,14 @@ class Interceptor(TorchFunctionMode):
 
     def _finished(self, output: Any) -> Any:
         def finish(value: Any, is_loss: bool) -> Any:
-            value = replace_lazy(value, LazyLogits.if_built)
-            if is_loss and self.of_trl:
-                return self.loss.clone()
-            return value * self.share if is_loss and self.count is not None else value
+            value = replace_in(value, LazyLogits, LazyLogits.if_built)
+            if not is_loss:
+                return value
+            # Under device_map, the model's own hook has moved its outputs to the inputs' device.
+            if self.of_trl:
+                return self.loss.to(value.device, copy=True)
+            share = self.share.to(value.device) if isinstance(self.share, Tensor) else self.share
+            return value if self.count is None else value * share
 
         if isinstance(output, dict):
             # An entry stays even if it becomes None, so that the others keep their positions.
@@ -206,28 +233,33 @@ class Interceptor(TorchFunctionMode):
         # Torch's cross entropy has its classes in the second dimension, and ours in the last.
         fits = target.is_floating_point() == self.multi_label
         fits = fits and (input.dim() == 2 or self.multi_label or not self.listening)
-        if self.loss is not None or not (plain and fits and all(x is None for x in rest.values())):
+        if self.loss is not None:
+            raise RuntimeError(
+                "the model computes several cross entropies, as multi-token prediction does. Turn "
+                f"the others off in its config, or {ADVICE}"
+            )
+        if not (plain and fits and all(x is None for x in rest.values())):
             raise RuntimeError(f"the model's loss is not one plain mean cross entropy; {ADVICE}")
         target = masked(masked(target, ignore_index), self.options["ignore_index"]).flatten()
         self.targets = Targets(target, None, self.count)
         if self.labels is not None:
             self.targets, self.matched = self.labels.align(target, self.count, self.of_trl)
-        given: Any = (*self.targets, self.options["weight"])
-        given = [x.to(input.device) if isinstance(x, Tensor) else x for x in given]
-        target, sample_weight, count, weight = given
+        target, sample_weight, count = self.targets
         if isinstance(count, Tensor):  # a step without targets has a loss of 0
             count = torch.where(count == 0, 1, count).reshape(())
         elif count == 0:
             count = 1
-        options = {"sample_weight": sample_weight, "normalizer": count, "weight": weight}
-        options = {**self.options, **options, "ignore_index": IGNORED}
-        result = (_multi_label_loss if self.multi_label else _loss_of)(input, target, options)
-        self.loss, self.stats = (result, None) if isinstance(result, Tensor) else result
+        options = {**self.options, "ignore_index": IGNORED, "target": target, "normalizer": count}
+        options["sample_weight"] = sample_weight
+        self.loss, self.stats = (_multi_label_loss if self.multi_label else _loss_of)(
+            input, options
+        )
         if self.watch is not None:
             self.watch.add_loss(self.loss)
         if self.share is None and count is not None:
-            own = counting.denominator(target, weight, IGNORED, exact_dtype(input.device))
-            self.share = (own / count).clamp(min=2.0**-40).to(self.loss)
+            moved, real = _on(self.loss.device, options), exact_dtype(self.loss.device)
+            own = counting.denominator(moved["target"], moved["weight"], IGNORED, real)
+            self.share = (own / moved["normalizer"]).clamp(min=2.0**-40).to(self.loss)
         self.share = 1 if self.share is None else self.share
         return self.loss / self.share  # the model's whole loss gets multiplied by it
 

@@ -15,15 +15,16 @@ from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from .._backends import counting
+from .._core import compat
 from . import _loss
-from ._lazy import assign
+from ._attributes import assign
 from ._targets import IGNORED, UNMATCHED, Labels, masked
 from ._watch import INTERCEPTED, Watch
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _KEY = "_rjm_fast_forward"  # `forward` itself may get wrapped by others
-_REPLICATE = "_replicate_for_data_parallel"
+_REPLICATE = compat.REPLICATE_METHOD
 _UNWRAPPED = "_original_forward"  # what Accelerate puts back when it removes its autocast
 
 # The causal models that take their labels as they come, so that Trainer must count them all.
@@ -131,8 +132,8 @@ class PatchedForward:
             return forward(*args, **kwargs)
 
         options, keep = settings
-        batch = {**kwargs, "labels": labels, "sample_weight": weights}
-        weighted = None if weights is None else Labels(batch, options)
+        batch = {**kwargs, "labels": labels}
+        weighted = None if weights is None else Labels(batch, options, weights)
         call = _loss.CausalLoss(options, self.watch).interceptor(count, labels=weighted)
         evaluating = not (model.training or torch.is_grad_enabled())
         output = call.run(model, forward, evaluating if keep is None else keep, *args, **kwargs)

@@ -4,18 +4,23 @@ import contextlib
 import copy
 import inspect
 import math
+import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
 import torch
+from packaging.version import Version
 from torch import Tensor, nn
 
 from .._core import compat
 from .._core.options import COUNTED_STATS
+from . import _sample_weight
+from ._attributes import assigned
+from ._guard import Base, Step, guarded_step, inner_model, own_loss
 from ._head import head_of
-from ._lazy import assigned
+from ._logs import sums_of, take_means
 from ._loss import (
     DEFAULTS,
     IS_RECENT,
@@ -25,29 +30,13 @@ from ._loss import (
     language_model_defaults,
 )
 from ._patch import patch_of
-from ._sample_weight import COLUMN, LENGTHS, PACKED, WeightedCollator, check_kept, check_unpacked
-from ._targets import IGNORED, UNMATCHED, Labels, exact_dtype, masked
-
-Base: Any = object  # the real base is chosen for each trainer
-_MEANS = ("nll", "mean_token_accuracy", "entropy")
+from ._sample_weight import LENGTHS, PACKED, UNNAMED, WeightedCollator
+from ._targets import IGNORED, UNMATCHED, Labels, labels_of, masked
 
 
-def own_loss(cause: str) -> TypeError:
-    return TypeError(
-        f"patch_trainer replaces a plain cross entropy, but {cause}. For a loss of your own, "
-        "rjm_fast.linear_cross_entropy(..., reduction='none') gives each token's -log p without "
-        "building the logits"
-    )
-
-
-def inner_model(trainer: Any, model: nn.Module) -> Any:
-    """Return the model without the wrappers of DDP, FSDP, DeepSpeed, torch.compile and PEFT."""
-    from transformers.trainer_utils import unwrap_peft_model  # it imports PEFT, which is slow
-
-    return unwrap_peft_model(trainer.accelerator.unwrap_model(model, keep_torch_compile=False))
-
-
-def install(trainer: Any, stock: Any, given: Any, keep_logits: bool) -> tuple[type, type]:
+def install(
+    trainer: Any, stock: Any, given: Any, keep_logits: bool, column: str | None
+) -> tuple[type, type]:
     """Put our loss in. Return the classes that must go in front of the trainer's and behind it."""
     code = getattr(stock.compute_loss, "__code__", None)
     if code is None or code.co_filename != inspect.getfile(stock):
@@ -55,19 +44,21 @@ def install(trainer: Any, stock: Any, given: Any, keep_logits: bool) -> tuple[ty
     model = inner_model(trainer, trainer.model)
     chooses_q = head_of(model) is not None and patch_of(model) is None
     defaults = language_model_defaults(given) if chooses_q else DEFAULTS
-    state = State(defaults, given, keep_logits, of_trl=stock.__name__ == "SFTTrainer")
+    state = State(defaults, given, keep_logits, column, of_trl=stock.__name__ == "SFTTrainer")
     state.options(trainer, model)
-    if state.of_trl:
-        check_unpacked(trainer)
+    _sample_weight.check_datasets(trainer, column)
     trainer._rjm_fast, trainer.label_smoother = state, None
     _adjust_arguments(trainer)
     return PatchedTrainer, StockLoss
 
 
 class State:
-    def __init__(self, defaults: Any, given: Any, keep_logits: bool, of_trl: bool) -> None:
-        self.defaults, self.given = defaults, given
+    def __init__(
+        self, defaults: Any, given: Any, keep_logits: bool, column: Any, of_trl: bool
+    ) -> None:
+        self.defaults, self.given, self.column = defaults, given, column
         self.keep_logits, self.of_trl = keep_logits, of_trl
+        self.shifts_weights = False  # whether our collator has been set up to
         # Sums that stay on the device until they are logged.
         self.training: Counter[str] = Counter()
         self.evaluation: Counter[str] = Counter()
@@ -78,16 +69,21 @@ class State:
         self.counts: Any = None
         # Of this training_step or prediction_step.
         self.calls: list[tuple[Interceptor, dict[str, Any]]] | None = None  # with their sums
+        self.step: Step | None = None
         self.divided: bool | None = None  # whether the stock training_step will divide the loss
         self.wants_logits: bool | None = None  # None while training
 
     def is_of_step(self, batch: Any) -> bool:
         """Whether the stock training_step is running, on a batch that has been counted."""
-        labels = batch.get("labels")
+        labels = labels_of(batch)
         if self.divided is None or self.counts is None or not isinstance(labels, Tensor):
             return False
         same = any(labels is x for x in self.labels)  # which spares a wait for the device
         return same or any(torch.equal(labels, x.to(labels)) for x in self.labels)
+
+    def for_model(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        ours = (self.column, LENGTHS, "skip_logits")  # the last is meant for Liger's loss
+        return {name: x for name, x in batch.items() if name not in ours}
 
     def options(self, trainer: Any, model: Any) -> dict[str, Any]:
         """Check what may change between the patch and any step, and return the loss options."""
@@ -103,14 +99,7 @@ class State:
             raise own_loss(f"the model's loss comes from {' and '.join(trainer.label_names)}")
         if getattr(config, "problem_type", None) == "regression":
             raise own_loss("the model is set up for regression")
-        parallelism = trainer.accelerator.parallelism_config
-        if parallelism is not None and (parallelism.sp_enabled or parallelism.cp_enabled):
-            raise TypeError("patch_trainer does not support sequence or context parallelism")
-        if args.n_gpu > 1:
-            raise TypeError(
-                "patch_trainer does not support nn.DataParallel, which Trainer uses when one "
-                "process sees several GPUs. Launch with torchrun, or set CUDA_VISIBLE_DEVICES"
-            )
+        _check_parallelism(trainer)
         patch = patch_of(model)
         options = self.defaults | (patch.settings.options if patch else {}) | self.given
         ours, theirs = options["label_smoothing"], args.label_smoothing_factor
@@ -125,13 +114,36 @@ class State:
         return options
 
 
-def _sums(call: Any) -> dict[str, Any]:
-    if (stats := call.stats) is None:
-        return {}
-    correct = stats.counted & (stats.prediction == call.targets.target.to(call.loss.device))
-    columns = dict(zip(_MEANS, (stats.nll, correct, stats.entropy), strict=True))
-    columns["targets"] = stats.counted
-    return {name: x.detach().sum(dtype=exact_dtype(x.device)) for name, x in columns.items()}
+def _check_parallelism(trainer: Any) -> None:
+    parallelism = trainer.accelerator.parallelism_config
+    if parallelism is not None and parallelism.cp_enabled:
+        raise TypeError(
+            "patch_trainer does not support context parallelism. For long sequences, use "
+            "DeepSpeed's Ulysses: sp_size with sp_backend='deepspeed'"
+        )
+    if _sequence_ranks(trainer) > 1:
+        version = Version(sys.modules["deepspeed"].__version__)
+        if trainer.accelerator.deepspeed_plugin.zero_stage == 3 and version < Version("0.20.2"):
+            raise TypeError(
+                f"DeepSpeed {version} scales ZeRO-3's gradients wrongly under sequence "
+                "parallelism; upgrade to 0.20.2"
+            )
+    if trainer.args.n_gpu > 1:
+        raise TypeError(
+            "patch_trainer does not support nn.DataParallel, which Trainer uses when one process "
+            "sees several GPUs. Launch with torchrun, load the model with device_map='auto', or "
+            "set CUDA_VISIBLE_DEVICES"
+        )
+
+
+def _sequence_ranks(trainer: Any) -> int:
+    """Return among how many ranks DeepSpeed's Ulysses cuts each sequence in training."""
+    return trainer.get_sp_size() if trainer.is_deepspeed_enabled else 1
+
+
+def _check_matched(call: Interceptor) -> None:
+    if not call.matched:
+        raise RuntimeError(UNMATCHED)
 
 
 class StockLoss(Base):  # type: ignore[misc]
@@ -143,8 +155,10 @@ class StockLoss(Base):  # type: ignore[misc]
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
         state, inner, items = self._rjm_fast, inner_model(self, model), num_items_in_batch
+        training = state.wants_logits is None
+        _sample_weight.check_reaches_loss(state.column, inputs, required=training)
         # A subclass may leave the step's count out, and Trainer has none for some models.
-        if state.wants_logits is not None or (items is None and not state.is_of_step(inputs)):
+        if not training or (items is None and not state.is_of_step(inputs)):
             counts = None
         elif items is None or items is state.items:
             counts = state.counts
@@ -153,11 +167,21 @@ class StockLoss(Base):  # type: ignore[misc]
             counts = items / (ranks if self.args.average_tokens_across_devices else 1)
         steps = 1 if counts is None else getattr(self, "current_gradient_accumulation_steps", 1)
 
+        # DeepSpeed adds up the gradients of the ranks that share a sequence.
+        parts = 1 if "labels" in inputs else _sequence_ranks(self)
+        share = 1 / (steps * parts)
+        if parts > 1 and state.column is not None and not state.shifts_weights:
+            raise ValueError(
+                "under sequence parallelism the weights must be shifted as the labels are, which "
+                "only the trainer's own data loader does. Give it a data_collator instead of a loader"
+            )
+
         options = state.options(self, inner) | {"return_stats": COUNTED_STATS}
-        patch, of_trl, labels = patch_of(inner), state.of_trl, Labels(inputs, options)
-        watch = patch and patch.watch
-        call = Interceptor(options, watch, counts, labels, 1 / steps, of_trl, own_loss)
-        arguments, routes = _for_model(inputs), of_trl and self.aux_loss_enabled
+        patch, of_trl = patch_of(inner), state.of_trl
+        labels = Labels(inputs, options, inputs.get(state.column))
+        call = Interceptor(options, patch and patch.watch, counts, labels, share, of_trl, own_loss)
+        arguments = state.for_model(inputs) | {"labels": labels_of(inputs)}
+        routes = of_trl and self.aux_loss_enabled
         if of_trl:
             arguments |= {"use_cache": False, **({"output_router_logits": True} if routes else {})}
         # The stock prediction_step always asks for the outputs, but a subclass may read them.
@@ -165,82 +189,92 @@ class StockLoss(Base):  # type: ignore[misc]
         keep = state.keep_logits or (patch and patch.settings.keep_logits)
         keep = keep or (return_outputs and not unread)
         # This is inside DDP's and FSDP's wrappers, which look for gradients from the output.
-        with assigned((inner, {"forward": partial(call.run, inner, inner.forward, keep)})):
+        # PEFT's wrapper of a classifier may compute the loss itself.
+        owner = inner
+        if head_of(inner) is None:
+            owner = self.accelerator.unwrap_model(model, keep_torch_compile=False)
+        with assigned((owner, {"forward": partial(call.run, inner, owner.forward, keep)})):
             outputs = model(**arguments)
         if call.loss is None:
             raise own_loss(f"{type(model).__name__} did not call its model")
 
-        loss, sums = outputs["loss"] if isinstance(outputs, dict) else outputs[0], _sums(call)
+        loss = outputs["loss"] if isinstance(outputs, dict) else outputs[0]
+        sums = sums_of(call.stats, call.targets.target)
         if routes:
             if not hasattr(outputs, "aux_loss"):
                 raise own_loss("the model returns no aux_loss; set router_aux_loss_coef=0")
             router = outputs.aux_loss.to(loss) if isinstance(outputs.aux_loss, Tensor) else 0
-            loss = loss + self.router_aux_loss_coef / steps * router
+            loss = loss + self.router_aux_loss_coef * share * router
             sums |= {"aux_loss": torch.as_tensor(router).detach(), "batches": 1}
-        if of_trl and state.wants_logits is None:
+        if of_trl and training:
             mask = inputs.get("attention_mask")
             sums["tokens"] = labels.labels.numel() if mask is None else mask.sum()
         # The trainer's own scaling stays, so that what a subclass adds keeps its weight.
         if _divides(self, items) if state.divided is None else state.divided:
             loss = loss * steps
+        if parts > 1:  # Trainer logs the ranks' mean, which should be their sum
+            loss = loss + (parts - 1) * loss.detach()
         if state.calls is not None:
             state.calls.append((call, sums))
-        if loss.requires_grad:
-            loss.retain_grad()  # which shows that the step trained on it
-        call.loss = loss
+        if state.step is not None:
+            state.step.add(loss)
+            state.step.checks.append(partial(_check_matched, call))
         if isinstance(outputs, dict):
             outputs["loss"] = loss
         return (loss, outputs) if return_outputs else loss
 
 
 class PatchedTrainer(Base):  # type: ignore[misc]
-    def _set_signature_columns_if_needed(self) -> None:
-        super()._set_signature_columns_if_needed()
-        if COLUMN not in self._signature_columns:
-            self._signature_columns.append(COLUMN)
-
     def _prepare_dataset(self, data: Any, coder: Any, args: Any, packing: bool, *rest: Any) -> Any:
-        if packing and COLUMN in next(iter(data), ()):
-            raise ValueError(PACKED)
+        if packing:
+            column, columns = self._rjm_fast.column, next(iter(data), ())
+            _sample_weight.check_named(column, columns)
+            if column in columns:
+                raise ValueError(PACKED.format(column))
         return super()._prepare_dataset(data, coder, args, packing, *rest)
 
     def _get_dataloader(self, *args: Any, **kwargs: Any) -> Any:
-        repeats = self.accelerator.num_processes > 1 and not kwargs.get("is_training")
-        collator = WeightedCollator(self.data_collator, self.args, repeats)
-        with assigned((self, {"data_collator": collator})):
+        column, training = self._rjm_fast.column, kwargs.get("is_training", False)
+        shifts = training and _sequence_ranks(self) > 1
+        self._rjm_fast.shifts_weights |= shifts
+        collator = WeightedCollator(
+            self.data_collator,
+            self.args,
+            column,
+            with_lengths=self.accelerator.num_processes > 1 and not training,
+            shifts=shifts,
+        )
+        self._set_signature_columns_if_needed()
+        kept = [*self._signature_columns, UNNAMED, *([column] if column else [])]
+        with assigned((self, {"data_collator": collator, "_signature_columns": kept})):
             return super()._get_dataloader(*args, **kwargs)
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         state = self._rjm_fast
         batches, state.items = super().get_batch_samples(*args, **kwargs)
-        state.labels, state.counts = [batch.get("labels") for batch in batches], None
+        state.labels, state.counts = [labels_of(batch) for batch in batches], None
         if batches and all(isinstance(labels, Tensor) for labels in state.labels):
             options = state.options(self, inner_model(self, self.model))
-            state.counts = sum(Labels(x, options).count().to(self.args.device) for x in batches)
-            if self.args.average_tokens_across_devices:
-                # Gradients are averaged over the ranks, so each divides by the ranks' mean count.
-                total = self.accelerator.reduce(state.counts, "sum")
-                state.counts = total / self.accelerator.num_processes
+            counts = sum(Labels(x, options, None).count().to(self.args.device) for x in batches)
+            state.counts = _count_of_rank(self, counts)
         return batches, state.items
 
     @contextlib.contextmanager
-    def _recording(self, wants_logits: bool | None) -> Iterator[list[Any]]:
+    def _recording(self, wants_logits: bool | None, step: Step | None) -> Iterator[list[Any]]:
         state, calls = self._rjm_fast, list[Any]()
-        state.calls, state.wants_logits = calls, wants_logits
+        state.calls, state.wants_logits, state.step = calls, wants_logits, step
         try:
             yield calls
         finally:
-            state.calls = state.wants_logits = state.divided = None
-        if not all(call.matched for call, _ in calls):  # here Trainer waits for the device anyway
-            raise RuntimeError(UNMATCHED)
+            state.calls = state.wants_logits = state.divided = state.step = None
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Any:
-        check_kept(getattr(self.train_dataset, "column_names", None), inputs)
+        columns = getattr(self.train_dataset, "column_names", None) or ()
+        _sample_weight.check_named(self._rjm_fast.column, columns)  # for a loader of the user's
         _check_ranks_share_gradients(self, model)
-        with self._recording(None) as calls:
+        refusal = own_loss(f"{type(self).__name__} trains on one that no super().compute_loss gave")
+        with guarded_step(self, model, refusal) as step, self._recording(None, step) as calls:
             loss = super().training_step(model, inputs, num_items_in_batch)
-        if all(call.loss.grad is None for call, _ in calls):
-            raise own_loss(f"{type(self).__name__} trains on one that no super().compute_loss gave")
         for _, sums in calls:
             self._rjm_fast.training.update(sums)
         return loss
@@ -254,16 +288,17 @@ class PatchedTrainer(Base):  # type: ignore[misc]
 
         inputs = _without_repeats(self, self._prepare_inputs(inputs))
         if self.label_names and inputs.get("labels") is None:
-            return stock(_for_model(inputs))
+            return stock(self._rjm_fast.for_model(inputs))
         # While it generates, Seq2SeqTrainer takes the model's own loss, and not compute_loss's.
         generates = getattr(self.args, "predict_with_generate", False) and not prediction_loss_only
-        with self._recording(not (prediction_loss_only or generates)) as calls:
+        with self._recording(not (prediction_loss_only or generates), None) as calls:
             loss, *rest = stock(inputs, prediction_loss_only or generates)
         if generates:
-            rest = stock(_for_model(inputs))[1:]
+            rest = stock(self._rjm_fast.for_model(inputs))[1:]
         if loss is not None and not calls:
             raise own_loss(f"{type(self).__name__} evaluates one that no super().compute_loss gave")
         for call, sums in calls if loss is not None else ():
+            _check_matched(call)
             size = call.targets.denominator
             total = torch.where(size > 0, loss.to(size) * size, 0)
             self._rjm_fast.evaluation.update(sums, loss=total.detach(), denominator=size.detach())
@@ -282,7 +317,7 @@ class PatchedTrainer(Base):  # type: ignore[misc]
         output = super().evaluation_loop(
             dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
         )
-        means = _take_means(self, state.evaluation)
+        means = take_means(self, state.evaluation, state.of_trl)
         if "nll" in means:
             means["perplexity"] = math.inf if means["nll"] > 709 else math.exp(means["nll"])
         for name, value in means.items():
@@ -296,7 +331,7 @@ class PatchedTrainer(Base):  # type: ignore[misc]
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         # Every rank comes here with these two kinds of entry. A user's own may come on one alone.
         if {"loss", "learning_rate"} <= logs.keys() or "train_runtime" in logs:
-            logs.update(_take_means(self, self._rjm_fast.training))
+            logs.update(take_means(self, self._rjm_fast.training, self._rjm_fast.of_trl))
         super().log(logs, *args, **kwargs)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
@@ -333,9 +368,16 @@ def _adjust_arguments(trainer: Any) -> None:
         vars(trainer.args).update(changes)
 
 
-def _for_model(batch: Mapping[str, Any]) -> dict[str, Any]:
-    # The last is meant for Liger's loss.
-    return {name: x for name, x in batch.items() if name not in (COLUMN, LENGTHS, "skip_logits")}
+def _count_of_rank(trainer: Any, counts: Any) -> Tensor:
+    """Return what this rank divides by, given the count of its own targets."""
+    accelerator, parts = trainer.accelerator, _sequence_ranks(trainer)
+    if not trainer.args.average_tokens_across_devices and parts == 1:
+        return counts
+    # Gradients are added over the ranks that share sequences, and averaged over those groups.
+    by_group = accelerator.gather(counts).view(-1, parts, len(counts)).sum(1)
+    if trainer.args.average_tokens_across_devices:
+        return by_group.mean(0)
+    return by_group[accelerator.process_index // parts]
 
 
 def _divides(trainer: Any, items: Any) -> bool:
@@ -373,20 +415,3 @@ def _without_repeats(trainer: Any, batch: Any) -> Any:
         batch[name] = masked(batch[name], IGNORED)
         batch[name][repeats] = IGNORED
     return batch
-
-
-def _take_means(trainer: Any, totals: dict[str, Any]) -> dict[str, float]:
-    """Return the means over all ranks, and start again. Every rank must call it."""
-    if not totals:
-        return {}
-    device = trainer.args.device
-    values = [torch.as_tensor(x).to(device, exact_dtype(device)) for x in totals.values()]
-    reduced = trainer.accelerator.reduce(torch.stack(values), "sum").tolist()
-    sums = dict(zip(totals, reduced, strict=True))
-    totals.clear()
-    over = dict.fromkeys(_MEANS, "targets") | {"loss": "denominator", "aux_loss": "batches"}
-    means = {name: sums[name] / (sums[by] or math.nan) for name, by in over.items() if name in sums}
-    if trainer._rjm_fast.of_trl:
-        trainer._total_train_tokens += int(sums.get("tokens", 0)) // trainer._tp_size
-        means["num_tokens"] = float(trainer._total_train_tokens)
-    return means

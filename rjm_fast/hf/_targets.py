@@ -18,8 +18,14 @@ from .._core.options import describe
 IGNORED = -100  # in Transformers
 _ALL, _AFTER_FIRST, _SHIFT_LABELS = range(3)  # the entries of a count
 
-ADVICE = "call the model without labels, and rjm_fast.rjm_loss on its logits"
-UNMATCHED = f"the model's targets are not the labels, as they are or shifted by one; {ADVICE}"
+ADVICE = (
+    "do without patch and patch_trainer, and call rjm_fast.rjm_loss on its logits, in a trainer's "
+    "compute_loss_func or in your own loop"
+)
+UNMATCHED = (
+    "the model's targets are not the labels, as they are or shifted by one. If it drops its "
+    f"padding, give that the label -100; otherwise {ADVICE}"
+)
 
 
 def exact_dtype(device: torch.device) -> torch.dtype:
@@ -38,6 +44,11 @@ def next_tokens(labels: Tensor, fill: float) -> Tensor:
     return F.pad(labels[..., 1:], (0, 1), value=fill)
 
 
+def labels_of(batch: Mapping[str, Any]) -> Any:
+    """Sequence parallelism shifts the labels before it cuts them, and gives only the result."""
+    return batch.get("labels", batch.get("shift_labels"))
+
+
 def _rows(values: Tensor) -> Tensor:
     """Give a batch one row for each sample. A classifier's has one entry."""
     return values.reshape(-1, values.shape[-1] if values.dim() > 1 else 1)
@@ -54,10 +65,11 @@ class Targets(NamedTuple):
 class Labels:
     """A batch's labels and their weights. Floating-point labels are a multi-label classifier's."""
 
-    def __init__(self, batch: Mapping[str, Any], options: dict[str, Any]) -> None:
-        labels, given, weights = map(batch.get, ("labels", "shift_labels", "sample_weight"))
+    def __init__(self, batch: Mapping[str, Any], options: dict[str, Any], weights: Any) -> None:
+        labels, given = labels_of(batch), batch.get("shift_labels")
         if not isinstance(labels, Tensor):
             raise ValueError(f"each batch needs a tensor 'labels', but it has {list(batch)}")
+        self.are_shifted, self.attention_mask = "labels" not in batch, batch.get("attention_mask")
         self.labels = _rows(masked(labels, options["ignore_index"]))
         self.shift_labels = None if given is None else _rows(masked(given, options["ignore_index"]))
         self.class_weight = None if labels.is_floating_point() else options["weight"]
@@ -92,6 +104,8 @@ class Labels:
             weights = None if self.weights is None else fitted(self.weights, 0, shift)
             return Targets(fitted(self.labels, IGNORED, shift), weights, counts[entry])
 
+        if self.are_shifted:
+            return [way(False, _ALL)]
         ways = [way(True, _ALL if prefix > 0 else _AFTER_FIRST)]
         if prefix == 0 and self.shift_labels is not None:
             given = self.shift_labels
@@ -100,6 +114,16 @@ class Labels:
             ways.insert(0, way(True, _SHIFT_LABELS)._replace(target=given.flatten()))
         return [*ways, way(False, _ALL)] if prefix >= 0 else ways
 
+    def _without_padding(self, size: int, counts: Tensor) -> tuple[Targets, Tensor]:
+        """Return the way of a model that drops its padding, and whether that has no targets."""
+        mask = self.attention_mask
+        if mask is None or mask.shape != self.labels.shape or mask[:, 1:].count_nonzero() != size:
+            raise RuntimeError(UNMATCHED)
+        kept = mask[:, 1:].flatten().to(self.labels.device) != 0
+        target, weights, count = self._ways(self.labels.shape[1] - 1, counts)[0]
+        way = Targets(target[kept], None if weights is None else weights[kept], count)
+        return way, (target[~kept] == IGNORED).all()
+
     def align(self, target: Tensor, counts: Any, shift: bool) -> tuple[Targets, Tensor]:
         """Return the way that gives the model's flat, masked targets, and whether there is one.
 
@@ -107,10 +131,12 @@ class Labels:
         With ``shift``, each position predicts the next label even if the model's own does not.
         """
         target, (rows, length) = target.to(self.labels.device), self.labels.shape
-        if target.numel() % rows or target.numel() < rows * (length - 1):
-            raise RuntimeError(UNMATCHED)
         counts = self.count() if counts is None else torch.as_tensor(counts, device=target.device)
-        ways = self._ways(target.numel() // rows, counts.reshape(-1).expand(3))
+        counts, size = counts.reshape(-1).expand(3), target.numel()
+        if size % rows or size < rows * (length - 1):
+            way, drops_nothing = self._without_padding(size, counts)
+            return way, drops_nothing & (way.target == target).all()
+        ways = self._ways(size // rows, counts)
         matches = torch.stack([(way.target == target).all() for way in ways])
         if shift:
             return ways[0], matches.any()

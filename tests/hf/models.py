@@ -118,7 +118,9 @@ def expected_in_rows(stock, tokens, labels, **options):
 def gradients(model):
     """Return the gradients as one vector, since some are zero but for rounding."""
     grads = [p.grad for p in model.parameters() if p.grad is not None]
-    return torch.cat([getattr(grad, "full_tensor", grad.detach)().flatten() for grad in grads])
+    return torch.cat(
+        [getattr(grad, "full_tensor", grad.detach)().flatten().cpu() for grad in grads]
+    )
 
 
 def assert_same_training(model, loss, stock, expected):

@@ -5,6 +5,7 @@ import json
 import math
 import runpy
 import sys
+from unittest import mock
 
 import datasets
 import pytest
@@ -54,12 +55,17 @@ def test_the_page():
         "dataset": datasets.Dataset.from_dict({"text": ["3 4 5"] * 4, "quality": [0.5] * 4}),
         "input_ids": torch.tensor([[3, 4, 5]]),
     }
-    first, weighted, own_loop = examples("docs/transformers.md")
-    losses = []
-    for blocks in ([first], [weighted, first]):
-        for block in blocks:
-            exec(block, names)
-        losses.append(names["trainer"].state.log_history[-1]["train_loss"])
-    assert losses[1] == pytest.approx(losses[0] / 2, rel=1e-5)
+    first, weighted, packed, own_loop = examples("docs/transformers.md")
+    exec(first, names)
+    plain = names["trainer"].state.log_history[-1]["train_loss"]
+    build, _, train = first.splitlines()
+    exec(f"{build}\n{weighted}\n{train}", names)
+    assert names["trainer"].state.log_history[-1]["train_loss"] == pytest.approx(plain / 2, 1e-5)
+
+    columns = {"input_ids": [3, 4, 5, 2], "labels": [3, 4, 5, 2], "quality": [0.5] * 4}
+    names |= {"trl": trl, "tokenised": datasets.Dataset.from_list([columns] * 4)}
+    with mock.patch.object(trl, "SFTConfig", functools.partial(trl.SFTConfig, **SETTINGS)):
+        exec(packed, names)
+    assert names["trainer"].state.log_history[-1]["train_loss"] == pytest.approx(plain / 2, 1e-5)
     exec(own_loop, names)
     assert names["model"].lm_head.weight.grad.any()

@@ -35,8 +35,8 @@ class Custom(LlamaForCausalLM):
         return self.loss_function(logits, labels, logits.size(-1))
 
 
-def custom_pair(change=None, finish=None, dtype=torch.float64, kind=Custom):
-    pair = make_pair(dtype=dtype)
+def custom_pair(change=None, finish=None, dtype=torch.float64, kind=Custom, **sizes):
+    pair = make_pair(dtype=dtype, **sizes)
     for model in pair:
         model.__class__ = kind
         model.finish = finish or (lambda model, hidden: change(model.lm_head(hidden)))
@@ -67,6 +67,7 @@ FUSED = {
     "uneven softcap": lambda z: (z * 0.7).tanh() * 3 / 2,
     "no change": lambda z: z.contiguous().to(z.dtype).to(dtype=z.dtype),
     "reshapes": lambda z: z[:, :].flatten(end_dim=1).view(-1, 1, 67)[..., :67].reshape(z.shape),
+    "moves": lambda z: z.to("cpu", non_blocking=True).to(device=z.device, dtype=z.dtype),
     "tests the type": lambda z: z / 2 if isinstance(z, torch.Tensor) else z,
     "reads sizes": lambda z: z * (z.shape[1] + z.dim() + z.size(0) + len(z.device.type)) / 20,
 }
@@ -79,6 +80,7 @@ UNFUSED = {
     "rounding": lambda z: z + torch.div(z, 2, rounding_mode="floor"),
     "narrowing": lambda z: z.float().double(),
     "some classes": lambda z: F.pad(z[..., 1:], (1, 0)),
+    "every other class": lambda z: z[..., ::2].repeat(1, 1, 2),
     "across classes": lambda z: (z.view(-1) * 2).view(z.shape),
     "in a list": lambda z: torch.cat([z, z], dim=-1),
     "by keyword": lambda z: torch.tanh(input=z),
@@ -108,6 +110,22 @@ def test_a_forward_that_is_set_on_the_instance_may_test_the_type_too():
     model, stock = custom_pair(FUSED["tests the type"])
     model.forward, model.take_loss = model.forward, model.take_loss
     model.__class__ = LlamaForCausalLM
+    assert_trains_right(patch(model), stock)
+
+
+_BIAS = torch.linspace(-1, 1, 80, dtype=torch.float64)
+UNPADDED = {
+    "slice": lambda z: z[..., :67],
+    "no ellipsis": lambda z: z[:, :, :-13],
+    "biases around it": lambda z: (z / 2 + _BIAS)[..., :70][:, :, 0:67, ...] + _BIAS[:67],
+    "after a softcap": lambda z: (z.tanh() * 2)[..., :67],
+}
+
+
+@pytest.mark.parametrize("name", UNPADDED)
+def test_a_slice_of_a_padded_vocabulary_is_fused(name):
+    model, stock = custom_pair(UNPADDED[name], vocab_size=80)
+    model.lm_head.bias, stock.lm_head.bias = (nn.Parameter(_BIAS.flip(0)) for _ in range(2))
     assert_trains_right(patch(model), stock)
 
 
@@ -208,40 +226,6 @@ def test_two_softcaps():
     model, stock = make_pair("gemma2")
     with pytest.warns(UserWarning, match="softcap of its own"):
         assert_trains_right(patch(model, softcap=0.7), stock, fused=False, softcap=0.7)
-
-
-class Shifted(nn.Linear):
-    def forward(self, hidden):
-        return super().forward(hidden + 1)
-
-
-HEADS = {
-    "hook": lambda head: head.register_forward_hook(lambda _, __, z: z.sin()),
-    "pre-hook": lambda head: head.register_forward_pre_hook(lambda _, x: x[0].sin()),
-    "backward hook": lambda head: head.register_full_backward_hook(lambda _, g, __: (g[0] * 2,)),
-    "subclass": lambda head: setattr(head, "__class__", Shifted),
-    "forward": lambda head: setattr(head, "forward", lambda x: F.linear(x.sin(), head.weight)),
-}
-
-
-@pytest.mark.parametrize("name", HEADS)
-def test_a_head_that_is_more_than_a_product(name):
-    model, stock = make_pair()
-    assert_trains_right(patch(model), stock)
-    for each in (model, stock):
-        HEADS[name](each.lm_head)
-    with pytest.warns(UserWarning, match="because the head"):
-        assert_trains_right(model, stock, fused=False)
-
-
-def test_a_hook_on_every_module():
-    def hook(module, _, output):
-        return output.sin() if isinstance(module, nn.Linear) else None
-
-    model, stock = make_pair()
-    hooked = nn.modules.module.register_module_forward_hook(hook)
-    with hooked, pytest.warns(UserWarning, match="has hooks"):
-        assert_trains_right(patch(model), stock, fused=False)
 
 
 def test_a_weight_that_is_a_tensor_subclass_as_quantised_ones_are():

@@ -36,7 +36,8 @@ def test_the_public_names():
 @pytest.mark.parametrize("function", [patch, rjm_fast.hf.patch_trainer])
 def test_every_option_of_the_table_is_in_the_signature(function):
     names = [*inspect.signature(function).parameters][1:]
-    assert {*names} == {*options.defaults("trainer"), "keep_logits"}
+    column = [] if function is patch else ["sample_weight"]
+    assert {*names} == {*options.defaults("trainer"), "keep_logits", *column}
 
 
 def test_transformers_is_optional():
@@ -207,6 +208,7 @@ def test_a_wrapper_of_two_models_is_refused():
         {"max_scratch_bytes": 0},
         {"weight": [1.0]},
         {"keep_logits": "no"},
+        {"logit_scale": torch.ones((), requires_grad=True)},
     ],
     ids=str,
 )

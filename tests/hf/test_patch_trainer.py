@@ -4,7 +4,6 @@ import copy
 import inspect
 import logging
 import math
-import os
 import re
 import sys
 
@@ -17,12 +16,22 @@ from torch.distributed.tensor import DTensor
 from transformers import Seq2SeqTrainer, Trainer
 from transformers.distributed import DistributedConfig
 
+from rjm_fast import rjm_loss
 from rjm_fast.hf import patch, patch_trainer
 
 from ..reference import assert_close, expect, relative_error
 from .models import CLASSES, OTHERS, make_model
 from .test_peft import lora
-from .trainers import Reference, make_case, make_sft_trainer, make_trainer, samples, weights
+from .trainers import (
+    WEIGHTED,
+    Reference,
+    join,
+    make_case,
+    make_sft_trainer,
+    make_trainer,
+    samples,
+    weights,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -63,7 +72,8 @@ def test_smoothing_class_weights_sample_weights_and_ignore_index(name, tmp_path)
     batch["labels"] = batch["labels"].masked_fill(batch["labels"] == -100, 0)
     options = {"q": 0.1, "weight": torch.rand(CLASSES, dtype=torch.float64), "ignore_index": 0}
     trainer = make_trainer(model, batch, tmp_path, settings={"label_smoothing_factor": 0.2})
-    reference.assert_step(patch_trainer(trainer, **options), batch, label_smoothing=0.2, **options)
+    patch_trainer(trainer, **WEIGHTED, **options)
+    reference.assert_step(trainer, batch, label_smoothing=0.2, **options)
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
@@ -78,6 +88,41 @@ def test_lora_over_a_patched_model_whose_options_stay_unless_others_are_given(
     given = {"q": 0.3} if checkpointing else {}
     patch_trainer(patch_trainer(trainer, q=1, ce_weight=2), **given)
     reference.assert_step(trainer, batch, **{"q": 0.9, "z_loss": 0.1, **given})
+
+
+def test_prefix_tuning_of_a_classifier_whose_loss_peft_computes(tmp_path):
+    sizes = make_model("bert", num_labels=CLASSES, is_decoder=False).config.to_diff_dict()
+    del sizes["model_type"]
+    model = transformers.RobertaForSequenceClassification(transformers.RobertaConfig(**sizes))
+    prefix = peft.PrefixTuningConfig(task_type="SEQ_CLS", num_virtual_tokens=3)
+    model, batch = peft.get_peft_model(model, prefix).double(), make_case("sequences")[2]
+    batch["attention_mask"] = torch.ones_like(batch["input_ids"])
+    trainer = patch_trainer(make_trainer(model, batch, tmp_path), q=0.3)
+    Reference(copy.deepcopy(model), shifts=False).assert_step(trainer, batch, q=0.3)
+
+
+def audio_case():
+    """Qwen2-Audio drops its padding from the logits and the labels before its loss."""
+    audio = {"d_model": 8, "encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 8}
+    config = transformers.Qwen2AudioConfig(
+        audio_config=audio, text_config=make_model("qwen3").config, audio_token_index=1
+    )
+    model, batch = transformers.Qwen2AudioForConditionalGeneration(config).double(), make_case()[2]
+    batch["attention_mask"] = torch.ones_like(batch["labels"])
+    batch["attention_mask"][0, 5:] = 0
+    return model, Reference(copy.deepcopy(model), shifts=True), batch
+
+
+def test_a_model_that_drops_its_padding_before_the_loss(tmp_path):
+    model, reference, batch = audio_case()
+    batch["sample_weight"], batch["labels"][0, -1] = torch.rand(4, 12, dtype=torch.float64), 5
+    built, settings = watch_head(model), {"per_device_train_batch_size": 2}
+    trainer = make_trainer(model, batch, tmp_path, settings=settings)
+    with pytest.raises(RuntimeError, match="drops its padding, give that the label -100"):
+        patch_trainer(trainer, **WEIGHTED, q=0.3).train()
+    batch["labels"][0, -1] = -100
+    reference.assert_step(trainer, batch, q=0.3)
+    assert not built
 
 
 def test_the_routers_loss_counts_once(tmp_path):
@@ -196,7 +241,7 @@ def test_eval_loss_is_the_mean_over_all_targets_for_any_batch_size(tmp_path):
     model, reference, batch = make_case()
     batch["labels"][2], batch["sample_weight"] = -100, torch.rand(4, 12, dtype=torch.float64)
     options = {"q": 0.3, "weight": torch.rand(CLASSES, dtype=torch.float64)}
-    trainer = patch_trainer(make_trainer(model, batch, tmp_path), **options)
+    trainer = patch_trainer(make_trainer(model, batch, tmp_path), **WEIGHTED, **options)
     for size in (1, 3, 8):
         trainer.args.per_device_eval_batch_size = size
         expected = reference.loss(batch, **options).item()
@@ -243,8 +288,9 @@ def test_a_search_still_minimises_the_loss(tmp_path, monkeypatch):
     assert objective == loss
 
 
-@pytest.mark.parametrize("family", ["bert", "llama"])
-def test_a_multi_label_classifier(family, tmp_path):
+@pytest.mark.filterwarnings("ignore:Label smoothing is not compatible")
+@pytest.mark.parametrize(("family", "smoothing"), [("bert", 0.0), ("bert", 0.2), ("llama", 0.2)])
+def test_a_multi_label_classifier(family, smoothing, tmp_path):
     config = make_model(family, num_labels=5, is_decoder=False).config
     config.problem_type = "multi_label_classification" if family == "bert" else None
     model = transformers.AutoModelForSequenceClassification.from_config(config).double()
@@ -252,14 +298,16 @@ def test_a_multi_label_classifier(family, tmp_path):
     y, factors = (torch.rand(5, 5) < 0.5).double(), torch.rand(5, dtype=torch.float64)
     batch = {"input_ids": torch.randint(3, CLASSES, (5, 7)), "labels": y, "sample_weight": factors}
     settings = {"per_device_train_batch_size": 2, "per_device_eval_batch_size": 3}
+    settings["label_smoothing_factor"] = smoothing
     trainer = make_trainer(model, batch, tmp_path, settings=settings)
     with pytest.raises(TypeError, match="BinaryRJMLoss, which has no q"):
-        patch_trainer(trainer, q=0.1).train()
+        patch_trainer(trainer, **WEIGHTED, q=0.1).train()
     assert torch.equal(weights(model), reference.start)
 
     p = torch.cat([reference.model(x[None]).logits for x in batch["input_ids"]]).sigmoid()
-    loss = ((1 - torch.where(y == 1, p, 1 - p).sqrt()) * weight * factors[:, None]).mean()
-    metrics = patch_trainer(trainer, weight=weight).evaluate()
+    y = y * (1 - smoothing) + smoothing / 2
+    loss = ((1 - y * p.sqrt() - (1 - y) * (1 - p).sqrt()) * weight * factors[:, None]).mean()
+    metrics = patch_trainer(trainer, **WEIGHTED, weight=weight).evaluate()
     assert metrics["eval_loss"] == pytest.approx(loss.item(), rel=1e-9)
     reference.step(loss)
     trainer.train()
@@ -329,6 +377,49 @@ def test_another_loss_is_refused_before_the_weights_change(fault, tmp_path):
     assert torch.equal(weights(model), reference.start)
 
 
+def test_an_optimizer_that_steps_in_backward_changes_no_weight_before_a_refusal(tmp_path):
+    model, reference, batch = make_case()
+
+    def step(parameter):  # as the layerwise optimizers do
+        parameter.data -= parameter.grad
+
+    for parameter in model.parameters():
+        parameter.register_post_accumulate_grad_hook(step)
+    given = {"optimizers": (torch.optim.SGD(model.parameters()), None)}
+    trainer = make_trainer(model, batch, tmp_path, OwnLoss, {"optim": "lomo"}, **given)
+    with pytest.raises(TypeError, match="OwnLoss trains on one"):
+        patch_trainer(trainer, q=0.1).train()
+    assert torch.equal(weights(model), reference.start)
+
+
+class TwoTokensAhead(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, labels=None):
+        output = super().forward(input_ids, labels=labels)
+        if labels is not None and self.config.num_nextn_predict_layers:
+            further = self.lm_head(self.model(input_ids)[0][:, :-1])
+            output.loss = output.loss + self.loss_function(further, labels[:, 1:], CLASSES)
+        return output
+
+
+@pytest.mark.parametrize("advice", ["config", "compute_loss_func"])
+def test_multi_token_prediction_is_refused_with_advice_that_works(advice, tmp_path):
+    model, reference, batch = make_case(num_nextn_predict_layers=1)
+    model.__class__ = TwoTokensAhead
+    trainer = patch_trainer(make_trainer(model, batch, tmp_path), q=0.3)
+    with pytest.raises(RuntimeError, match=rf"multi-token prediction.*{advice}"):
+        trainer.train()
+
+    def own(output, labels, num_items_in_batch):
+        logits, target = output.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()
+        return rjm_loss(logits, target, q=0.3, normalizer=num_items_in_batch)
+
+    if advice == "config":
+        model.config.num_nextn_predict_layers = 0
+    else:
+        trainer = make_trainer(model, batch, tmp_path, compute_loss_func=own)
+    reference.assert_step(trainer, batch, q=0.3)
+
+
 def test_targets_that_are_not_the_labels_are_refused_before_the_weights_change(tmp_path):
     model, reference, batch = make_case()
     stock = model.forward
@@ -365,13 +456,8 @@ def test_unknown_versions_and_other_objects_are_refused(tmp_path, monkeypatch):
         patch_trainer(trainer, q=0.1)
 
 
-def _join(rank):
-    names = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
-    os.environ.update({name: str(value) for name, value in names.items()}, MASTER_ADDR="127.0.0.1")
-
-
 def _train_on_ranks(rank, wrapping, sft, shared, folder):
-    _join(rank)
+    join(rank)
     model, reference, batch = make_case()
     batch["sample_weight"] = torch.rand(4, 12)
     settings = {
@@ -388,7 +474,7 @@ def _train_on_ranks(rank, wrapping, sft, shared, folder):
         model = type(model).from_pretrained(folder, distributed_config=sharding, dtype="float64")
         assert isinstance(model.lm_head.weight, DTensor)
     trainer = (make_sft_trainer if sft else make_trainer)(model, batch, folder, settings=settings)
-    patch_trainer(trainer, q=0.3).train()
+    patch_trainer(trainer, **WEIGHTED, q=0.3).train()
     parts = [slice(None)] if shared else [slice(0, None, 2), slice(1, None, 2)]
     batches = [{name: values[part] for name, values in batch.items()} for part in parts]
     reference.step(sum(reference.loss(each, q=0.3) for each in batches) / len(batches))
@@ -410,7 +496,7 @@ def test_two_ranks(ranks, wrapping, sft, shared, tmp_path):
 
 
 def _route_on_ranks(rank, folder):
-    _join(rank)
+    join(rank)
     sizes = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
     model, _, batch = make_case("mixtral", **sizes)
     model = peft.get_peft_model(model, lora(target_modules=["q_proj", "lm_head"])).double()
@@ -427,7 +513,7 @@ def test_a_subclass_a_router_and_an_adapter_on_the_head_on_two_ranks(ranks, tmp_
 
 
 def _evaluate_first(rank, folder):
-    _join(rank)
+    join(rank)
     model, reference, batch = make_case()
     trainer = patch_trainer(make_trainer(model, batch, folder), q=0.3)
     trainer.evaluate()

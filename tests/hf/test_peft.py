@@ -107,7 +107,7 @@ def test_float32_adapters_on_a_bfloat16_head_are_as_good_as_unfused():
 
 def test_dora_on_the_head_learns_unfused():
     model, stock = adapted_pair("llama", lora(target_modules=["lm_head"], use_dora=True), False)
-    with pytest.warns(UserWarning, match="such as DoRA"):
+    with pytest.warns(UserWarning, match="the head does more to them"):
         assert_trains_right(model, stock, fused=False)
 
 

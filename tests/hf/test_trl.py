@@ -1,6 +1,7 @@
 """TRL's real trainers: they train the loss that was asked for, or say that they do not."""
 
 import copy
+import importlib
 import subprocess
 import sys
 
@@ -11,7 +12,7 @@ import trl
 
 from rjm_fast.hf import _lazy, patch, patch_trainer
 
-from ..reference import assert_close
+from ..reference import assert_close, relative_error
 from .test_patch_trainer import watch_head
 from .test_peft import lora
 from .trainers import SETTINGS, Reference, make_case, make_sft_trainer, tokenizer, weights
@@ -109,8 +110,32 @@ def test_other_losses_are_refused(tmp_path):
     model, _, batch = make_case(dtype=torch.float32)
     with pytest.raises(TypeError, match="pass q=1"):
         patch_trainer(make_sft_trainer(model, batch, tmp_path, {"loss_type": "dft"}), q=0.1)
-    with pytest.raises(TypeError, match=r"RewardTrainer has a loss of its own"):
+    with pytest.raises(TypeError, match=r"one score for each text.*without patch_trainer"):
         patch_trainer(object.__new__(trl.RewardTrainer), q=0.1)
+
+
+@pytest.mark.filterwarnings("ignore:You are importing from 'trl.experimental'")
+@pytest.mark.parametrize("name", ["GKD", "ServerDistillation", "ORPO"])
+def test_a_trainer_of_trls_with_its_own_head_is_refused_at_once(name):
+    module = {"ServerDistillation": "server_distillation"}.get(name, name.lower())
+    kind = getattr(importlib.import_module(f"trl.experimental.{module}"), f"{name}Trainer")
+    with pytest.raises(
+        TypeError, match=f"{name}Trainer has a loss and a head.*DistillationTrainer"
+    ):
+        patch_trainer(object.__new__(kind))
+
+
+@pytest.mark.parametrize("how", ["fused", "hooked", "kept", "hooked and kept"])
+def test_a_float32_head_on_a_bfloat16_model(how, tmp_path):
+    model, _, batch = make_case(dtype=torch.bfloat16)
+    model.lm_head.float()
+    stock, start = copy.deepcopy(model), weights(model)
+    make_sft_trainer(stock, batch, tmp_path).train()
+    if "hooked" in how:
+        model.lm_head.register_forward_hook(lambda *_: None)
+    trainer = make_sft_trainer(model, batch, tmp_path)
+    patch_trainer(trainer, q=0, ce_weight=0.5, keep_logits="kept" in how).train()
+    assert relative_error(weights(model) - start, weights(stock) - start) < 3e-2
 
 
 @pytest.mark.parametrize("kind", ["sft with lora", "patched later", "dpo"])

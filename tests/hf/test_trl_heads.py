@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 import pickle
 from unittest import mock
 
@@ -20,8 +21,7 @@ from rjm_fast.hf import _trl_heads, patch, patch_trainer
 
 from ..reference import assert_close
 from .models import CLASSES, make_model
-from .test_patch_trainer import _join
-from .trainers import RATE, SETTINGS, tokenizer, weights
+from .trainers import RATE, SETTINGS, join, tokenizer, weights
 
 PROMPTS = ["3 4", "5 6 7 8 9", "10", "11 12 13"]  # their lengths differ, so there is padding
 GOOD, BAD = [" 5 6 7", " 8", " 9 10", " 4 4 4 4"], [" 20", " 21 22 23", " 24 25", " 26"]
@@ -35,6 +35,8 @@ OWN_SETTINGS = {
     "RLOO": {**SAMPLING, "num_generations": 2, "beta": 0.1},
     "Distillation": SAMPLING,
 }
+# The policy is then its own reference.
+PRECOMPUTED = {"precompute_ref_log_probs": True, "precompute_ref_batch_size": 2}
 TRAINERS = ["DPO", "KTO", "GRPO", "RLOO", "Distillation"]
 
 
@@ -42,10 +44,24 @@ def reward(completion_ids, **_):
     return [sum(ids) % 7 + 0.5 * n for n, ids in enumerate(completion_ids)]
 
 
-def make(name, folder, family="llama", lora=False, kind=None, config=(), teachers=1, **changes):
-    """The same arguments give the same trainer, which then draws the same samples."""
+def make(
+    name,
+    folder,
+    family="llama",
+    lora=False,
+    kind=None,
+    config=(),
+    teachers=1,
+    change=None,
+    sizes=(),
+    **changes,
+):
+    """The same arguments give the same trainer, which then draws the same samples.
+
+    `change(model)` gives each model that the trainer gets.
+    """
     transformers.set_seed(0)
-    model, other = make_model(family, torch.float32), make_model(family, torch.float32)
+    model, other = (make_model(family, torch.float32, **dict(sizes)) for _ in range(2))
     for each in (model, other):
         each.config.update(dict(config))
     # So that every target is within an unpadded vocabulary.
@@ -53,10 +69,13 @@ def make(name, folder, family="llama", lora=False, kind=None, config=(), teacher
     # Some trainers load their reference from it.
     with mock.patch.object(torch.distributed, "is_initialized", return_value=False):
         model.save_pretrained(folder / "model")  # on every rank
+    if change is not None:
+        model, other = change(model), change(other)
     model.config._name_or_path = str(folder / "model")
-    sizes = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "report_to": []}
-    settings = SETTINGS | sizes | OWN_SETTINGS.get(name, {}) | changes
-    given = {"ref_model": None if lora else other} if name in COLUMNS else {"reward_funcs": reward}
+    batches = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "report_to": []}
+    settings = SETTINGS | batches | OWN_SETTINGS.get(name, {}) | changes
+    reference = None if lora or "precompute_ref_batch_size" in changes else other
+    given = {"ref_model": reference} if name in COLUMNS else {"reward_funcs": reward}
     if lora:
         given["peft_config"] = peft.LoraConfig(
             target_modules=["q_proj", "v_proj"],
@@ -156,6 +175,21 @@ def test_the_trainers_own_options(name, case, tmp_path):
     compiled = "torch_compile_backend" in case  # the compiler would trace the mocks
     actual = train(patch_trainer(trainer)) if compiled else train_on_our_head(trainer)
     assert_same_training(actual, expected, 3e-2 if "bf16" in case else 1e-4)
+
+
+@pytest.mark.parametrize(("name", "loss"), [("DPO", math.log(2)), ("KTO", 0.5)])
+def test_a_precomputed_reference_equals_the_policy_at_first(name, loss, tmp_path):
+    """In bfloat16, TRL's head rounds before it adds the bias, and ours after."""
+    trainer = make(name, tmp_path, "phi", change=lambda x: x.bfloat16(), **PRECOMPUTED)
+    logs = train(patch_trainer(trainer))[1]
+    assert abs(logs["rewards/margins"]) < 1e-6 and logs["loss"] == pytest.approx(loss, rel=1e-6)
+
+
+def test_a_precomputed_reference_is_never_taken_from_a_policy_that_has_changed(tmp_path):
+    trainer = make("DPO", tmp_path, **PRECOMPUTED)
+    scores = trainer.train_dataset["ref_chosen_logps"][:]
+    torch.nn.init.normal_(trainer.model.lm_head.weight)
+    assert patch_trainer(trainer).train_dataset["ref_chosen_logps"][:] == scores
 
 
 def spy_on_backbone(trainer):
@@ -315,6 +349,8 @@ def test_refusals(tmp_path):
         patch_trainer(trainer, q=0.1)
     with pytest.raises(TypeError, match="got z_loss, keep_logits"):
         patch_trainer(make("Distillation", tmp_path), q=0.1, z_loss=0.1, keep_logits=True)
+    with pytest.raises(TypeError, match="got sample_weight"):
+        patch_trainer(trainer, sample_weight="quality")
     for option in ({"backend": "fast"}, {"max_scratch_bytes": 0}, {"skip_ignored": "no"}):
         with pytest.raises((TypeError, ValueError), match=next(iter(option))):
             patch_trainer(trainer, **option)
@@ -350,7 +386,7 @@ def test_a_subclass_distils_with_this_loss_or_raises(stock_loss, tmp_path):
 
 
 def _train_on_ranks(rank, folder):
-    _join(rank)
+    join(rank)
     for name in TRAINERS:
         place, sizes = folder / f"{name}{rank}", {"gradient_accumulation_steps": 1}
         expected = train(make(name, place, **sizes))

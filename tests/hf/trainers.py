@@ -1,6 +1,9 @@
 """Real trainers on tiny data, and the step that they should take, in float64."""
 
 import copy
+import os
+import sys
+import warnings
 
 import datasets
 import tokenizers
@@ -12,6 +15,7 @@ from ..reference import assert_close, loss_and_nll
 from .models import CLASSES, OTHERS, make_model, make_other
 
 RATE = 0.5
+WEIGHTED = {"sample_weight": "sample_weight"}
 SETTINGS = {
     "per_device_train_batch_size": 1,
     "gradient_accumulation_steps": 4,
@@ -40,6 +44,13 @@ def make_case(name="llama", **changes):
         batch = {"input_features": torch.randn(4, 4, 6, dtype=torch.float64)}
     batch["labels"] = labels[:, -1].clamp(min=0) if name == "sequences" else labels
     return model, Reference(copy.deepcopy(model).double(), name not in _UNSHIFTED), batch
+
+
+def join(rank):
+    """Give a process of the pool the environment that torchrun would, and refuse built logits."""
+    names = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
+    os.environ.update({name: str(value) for name, value in names.items()}, MASTER_ADDR="127.0.0.1")
+    warnings.filterwarnings("error", module="rjm_fast")
 
 
 def samples(batch):
@@ -77,14 +88,22 @@ def make_sft_trainer(model, batch, folder, settings=(), **options):
     )
 
 
+def _whole(parameter):
+    if hasattr(parameter, "ds_id"):
+        with sys.modules["deepspeed"].zero.GatheredParameters([parameter]):
+            return parameter.detach().clone()
+    return getattr(parameter, "full_tensor", parameter.detach)().detach()
+
+
 def weights(model):
-    whole = (getattr(each, "full_tensor", each.detach)().detach() for each in model.parameters())
-    return torch.cat([each.flatten().double() for each in whole])
+    return torch.cat([_whole(each).flatten().double().cpu() for each in model.parameters()])
 
 
 class Reference:
-    def __init__(self, model, shifts):
-        self.model, self.shifts, self.start = model, shifts, weights(model)
+    def __init__(self, model, shifts, part=""):
+        """Only the weights of the submodule `part` are compared."""
+        self.model, self.shifts, self.part = model, shifts, part
+        self.start = weights(model.get_submodule(part))
 
     def rows(self, batch):
         """Return every position's logits, target and weight. Samples go through one at a time."""
@@ -108,7 +127,8 @@ class Reference:
         torch.optim.SGD(self.model.parameters(), RATE).step()
 
     def assert_same_update(self, model, dtype=torch.float64):
-        update = weights(self.model) - self.start
+        model = model.get_submodule(self.part)
+        update = weights(self.model.get_submodule(self.part)) - self.start
         assert update.any()
         assert_close((weights(model) - self.start).to(dtype), update, "the update")
 
