@@ -24,6 +24,8 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # each trainer of TRL's would report to the Hub
+
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # the workers already fill the cores
 

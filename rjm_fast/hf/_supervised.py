@@ -173,7 +173,7 @@ class StockLoss(Base):  # type: ignore[misc]
         if parts > 1 and state.column is not None and not state.shifts_weights:
             raise ValueError(
                 "under sequence parallelism the weights must be shifted as the labels are, which "
-                "only the trainer's own data loader does. Give it a data_collator instead of a loader"
+                "only the trainer's own data loader does. Give it a data_collator instead"
             )
 
         options = state.options(self, inner) | {"return_stats": COUNTED_STATS}

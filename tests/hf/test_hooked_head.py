@@ -9,19 +9,22 @@ import peft
 import pytest
 import torch
 import torch.nn.functional as F
+from accelerate.state import AcceleratorState
 from torch import nn
 from trl.models.activation_offloading import get_act_offloading_ctx_manager
 
+from rjm_fast._core import compat
 from rjm_fast.hf import patch, patch_trainer
 
 from ..reference import assert_close
+from ..simulated_gpu.tensors import label
 from .memory import HEAD_BYTES, step_bytes
 from .models import assert_same_training, assert_trains_right, loss_of, make_batch, make_pair
 from .test_patch_trainer import watch_head
 from .test_peft import lora
 from .test_trl_heads import TRAINERS, make, train, train_on_our_head
 from .test_trl_heads import assert_same_training as assert_same_step
-from .trainers import Reference, make_case, make_sft_trainer, make_trainer
+from .trainers import RATE, WEIGHTED, Reference, make_case, make_sft_trainer, make_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -254,12 +257,48 @@ def test_trls_rare_outputs_refuse_a_head_that_is_no_product(tmp_path):
         trainer.train()
 
 
+@pytest.fixture
+def split(second_gpu, monkeypatch):
+    """Return a function that puts a model's backbone on one GPU, and its head on another."""
+    if torch.ones(1, device="cuda").untyped_storage().device.type == "cpu":
+        make = compat.tensor_without_storage  # which the simulation does not see
+
+        def simulated(kind, shape, dtype, device):
+            with torch._C.DisableTorchFunction():
+                label(result := make(kind, shape, dtype, "cpu"), device)
+            return result
+
+        monkeypatch.setattr(compat, "tensor_without_storage", simulated)
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "simulated")
+        # Torch groups the gradients by device in C++.
+        monkeypatch.setattr(accelerate.Accelerator, "clip_grad_norm_", lambda *_: 0.0)
+    return lambda model: accelerate.dispatch_model(model, {"model": 0, "lm_head": second_gpu.index})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("maker", [make_trainer, make_sft_trainer])
+def test_a_trainer_with_the_head_on_another_gpu(split, maker, tmp_path):
+    model, reference, batch = make_case("phi")
+    batch["sample_weight"], built = torch.rand(4, 12), watch_head(model)
+    settings = {"use_cpu": False, "dataloader_pin_memory": False}
+    AcceleratorState._reset_state(True)
+    try:
+        optimizer = torch.optim.SGD(split(model).parameters(), RATE, foreach=False)
+        trainer = maker(model, batch, tmp_path, settings=settings, optimizers=(optimizer, None))
+        reference.assert_step(patch_trainer(trainer, **WEIGHTED, q=0.3), batch, q=0.3)
+        assert trainer.args.device.type == "cuda" and model.lm_head.weight.device.index == 1
+    finally:
+        AcceleratorState._reset_state(True)
+    assert not built
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("count", [None, 20, "tensor"])
 @pytest.mark.parametrize("keep", [False, True])
-def test_a_head_on_another_gpu(second_gpu, keep, count):
+def test_a_head_on_another_gpu(split, keep, count):
     (model, stock), (tokens, labels) = make_pair("phi"), make_batch()
-    accelerate.dispatch_model(model, {"model": 0, "lm_head": second_gpu.index})
+    split(model)
     weight, factors = torch.rand(67, dtype=torch.float64), torch.rand(3, 9, dtype=torch.float64)
     items = torch.tensor(20, device="cuda") if count == "tensor" else count
     options = {} if count else {"weight": weight}

@@ -28,7 +28,7 @@ def assert_is_stock(model, stock):
 
 
 def test_the_public_names():
-    public = {name for name in vars(rjm_fast.hf) if not name.startswith("_")}
+    public = {name for name in vars(rjm_fast.hf) if not name.startswith("_")} - {"axolotl"}
     names = {"patch", "patch_trainer", "unpatch"}
     assert public == set(rjm_fast.hf.__all__) == names
 

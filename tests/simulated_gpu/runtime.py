@@ -48,6 +48,7 @@ class Runtime:
             "current_device": lambda: self.current_device,
             "_exchange_device": self.exchange_device,  # these two serve `torch.cuda.device`
             "_maybe_exchange_device": self.exchange_device,
+            "set_device": lambda device: self.exchange_device(self.resolve(device).index),
             "_lazy_init": lambda: None,
             "current_stream": lambda device=None: stream,
             "synchronize": lambda device=None: None,

@@ -72,6 +72,10 @@ def _common_device(name, tensors):
     return binding.pop() if binding else CPU
 
 
+def _has_own_handler(kind):
+    return kind is not Tensor and kind.__torch_function__ != torch.nn.Parameter.__torch_function__
+
+
 def _autocast_of_gpus():
     enabled = torch.is_autocast_enabled("cuda")
     if not enabled and not torch.is_autocast_enabled("cpu"):
@@ -108,7 +112,7 @@ class SimulatedTensors(TorchFunctionMode):
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
-        if any(kind not in (Tensor, torch.nn.Parameter) for kind in types):
+        if any(_has_own_handler(kind) for kind in types):
             return NotImplemented  # the subclass's own handler then runs, and is simulated
         if func in _PROPERTIES:
             return _PROPERTIES[func](device_of(args[0]))
