@@ -26,7 +26,7 @@ from ._product import Compute, Logits, Product, logits_dtype
 
 _aten = torch.ops.aten
 _ALIASES = (_aten.detach.default, _aten.alias.default)
-_KEEP_LOGITS = "pass keep_logits=True to patch or patch_trainer"
+_KEEP_LOGITS = "remove the hook, or pass keep_logits=True to patch or patch_trainer"
 
 
 def replace_in(value: Any, kind: type, replacement: Callable[[Any], Any]) -> Any:
@@ -84,10 +84,13 @@ class Placeholder(Tensor):
         if isinstance(first, Placeholder) and not first.source.values:
             if func in _ALIASES or (func is _aten.view.default and first.shape == tuple(args[1])):
                 return first.twin()
+            is_gradient = first.source.compute is _unknown_gradient
+            if is_gradient and func is _aten.isnan.default:  # asked by detect_anomaly
+                return torch.zeros((), dtype=torch.bool, device=first.device).expand(first.shape)
             if func is _aten._to_copy.default:
                 device, dtype = named.get("device") or first.device, named.get("dtype", first.dtype)
                 # A gradient is narrowed where its tensor was widened.
-                is_exact = first.source.compute is _unknown_gradient or _widens(first.dtype, dtype)
+                is_exact = is_gradient or _widens(first.dtype, dtype)
                 if is_exact and (device, dtype) != (first.device, first.dtype):
                     return first.source.placeholder(first.shape, dtype, device)
         args, named = replace_in((args, named), Placeholder, Placeholder.built)
@@ -132,13 +135,14 @@ class _BeforeHooks(torch.autograd.Function):
         if isinstance(grad_logits, Placeholder):
             return None, None, None, None, None, *ctx.waiting.pop()
         # The logits were built after all, so this is the backward pass of a linear layer.
-        pairs = zip(ctx.saved_tensors, ctx.needs_input_grad[2:5], strict=True)
-        leaves: list[Any] = [
-            x if x is None else x.detach().requires_grad_(needed) for x, needed in pairs
-        ]
+        needs, create_graph = ctx.needs_input_grad[2:5], torch.is_grad_enabled()
         with torch.enable_grad():
-            torch.autograd.backward(_logits_in(grad_logits.dtype, Product(*leaves)), grad_logits)
-        return None, None, *(x if x is None else x.grad for x in leaves), *[None] * ctx.results
+            # These views keep a tied weight's gradient apart from that through the input.
+            product = Product(*ctx.saved_tensors).map(lambda x: x.view_as(x))
+            wanted = [x for x, needed in zip(product, needs, strict=True) if needed]
+            logits = _logits_in(grad_logits.dtype, product)
+        grads = iter(torch.autograd.grad(logits, wanted, grad_logits, create_graph=create_graph))
+        return None, None, *(next(grads) if x else None for x in needs), *[None] * ctx.results
 
 
 class _AfterHooks(torch.autograd.Function):

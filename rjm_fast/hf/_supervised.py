@@ -4,19 +4,16 @@ import contextlib
 import copy
 import inspect
 import math
-import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
 import torch
-from packaging.version import Version
 from torch import Tensor, nn
 
-from .._core import compat
 from .._core.options import COUNTED_STATS
-from . import _sample_weight
+from . import _ranks, _sample_weight
 from ._attributes import assigned
 from ._guard import Base, Step, guarded_step, inner_model, own_loss
 from ._head import head_of
@@ -31,7 +28,7 @@ from ._loss import (
 )
 from ._patch import patch_of
 from ._sample_weight import LENGTHS, PACKED, UNNAMED, WeightedCollator
-from ._targets import IGNORED, UNMATCHED, Labels, labels_of, masked
+from ._targets import UNMATCHED, Labels, labels_of
 
 
 def install(
@@ -99,7 +96,7 @@ class State:
             raise own_loss(f"the model's loss comes from {' and '.join(trainer.label_names)}")
         if getattr(config, "problem_type", None) == "regression":
             raise own_loss("the model is set up for regression")
-        _check_parallelism(trainer)
+        _ranks.check_parallelism(trainer)
         patch = patch_of(model)
         options = self.defaults | (patch.settings.options if patch else {}) | self.given
         ours, theirs = options["label_smoothing"], args.label_smoothing_factor
@@ -112,33 +109,6 @@ class State:
         if getattr(config, "problem_type", None) == "multi_label_classification":
             check_multi_label(options)
         return options
-
-
-def _check_parallelism(trainer: Any) -> None:
-    parallelism = trainer.accelerator.parallelism_config
-    if parallelism is not None and parallelism.cp_enabled:
-        raise TypeError(
-            "patch_trainer does not support context parallelism. For long sequences, use "
-            "DeepSpeed's Ulysses: sp_size with sp_backend='deepspeed'"
-        )
-    if _sequence_ranks(trainer) > 1:
-        version = Version(sys.modules["deepspeed"].__version__)
-        if trainer.accelerator.deepspeed_plugin.zero_stage == 3 and version < Version("0.20.2"):
-            raise TypeError(
-                f"DeepSpeed {version} scales ZeRO-3's gradients wrongly under sequence "
-                "parallelism; upgrade to 0.20.2"
-            )
-    if trainer.args.n_gpu > 1:
-        raise TypeError(
-            "patch_trainer does not support nn.DataParallel, which Trainer uses when one process "
-            "sees several GPUs. Launch with torchrun, load the model with device_map='auto', or "
-            "set CUDA_VISIBLE_DEVICES"
-        )
-
-
-def _sequence_ranks(trainer: Any) -> int:
-    """Return among how many ranks DeepSpeed's Ulysses cuts each sequence in training."""
-    return trainer.get_sp_size() if trainer.is_deepspeed_enabled else 1
 
 
 def _check_matched(call: Interceptor) -> None:
@@ -168,7 +138,7 @@ class StockLoss(Base):  # type: ignore[misc]
         steps = 1 if counts is None else getattr(self, "current_gradient_accumulation_steps", 1)
 
         # DeepSpeed adds up the gradients of the ranks that share a sequence.
-        parts = 1 if "labels" in inputs else _sequence_ranks(self)
+        parts = 1 if "labels" in inputs else _ranks.sequence_ranks(self)
         share = 1 / (steps * parts)
         if parts > 1 and state.column is not None and not state.shifts_weights:
             raise ValueError(
@@ -235,7 +205,7 @@ class PatchedTrainer(Base):  # type: ignore[misc]
 
     def _get_dataloader(self, *args: Any, **kwargs: Any) -> Any:
         column, training = self._rjm_fast.column, kwargs.get("is_training", False)
-        shifts = training and _sequence_ranks(self) > 1
+        shifts = training and _ranks.sequence_ranks(self) > 1
         self._rjm_fast.shifts_weights |= shifts
         collator = WeightedCollator(
             self.data_collator,
@@ -256,7 +226,7 @@ class PatchedTrainer(Base):  # type: ignore[misc]
         if batches and all(isinstance(labels, Tensor) for labels in state.labels):
             options = state.options(self, inner_model(self, self.model))
             counts = sum(Labels(x, options, None).count().to(self.args.device) for x in batches)
-            state.counts = _count_of_rank(self, counts)
+            state.counts = _ranks.count_of_rank(self, counts)
         return batches, state.items
 
     @contextlib.contextmanager
@@ -271,7 +241,7 @@ class PatchedTrainer(Base):  # type: ignore[misc]
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Any:
         columns = getattr(self.train_dataset, "column_names", None) or ()
         _sample_weight.check_named(self._rjm_fast.column, columns)  # for a loader of the user's
-        _check_ranks_share_gradients(self, model)
+        _ranks.check_ranks_share_gradients(self, model)
         refusal = own_loss(f"{type(self).__name__} trains on one that no super().compute_loss gave")
         with guarded_step(self, model, refusal) as step, self._recording(None, step) as calls:
             loss = super().training_step(model, inputs, num_items_in_batch)
@@ -286,7 +256,7 @@ class PatchedTrainer(Base):  # type: ignore[misc]
             step = super(PatchedTrainer, self).prediction_step
             return step(model, batch, loss_only, *args, **kwargs)
 
-        inputs = _without_repeats(self, self._prepare_inputs(inputs))
+        inputs = _ranks.without_repeats(self, self._prepare_inputs(inputs))
         if self.label_names and inputs.get("labels") is None:
             return stock(self._rjm_fast.for_model(inputs))
         # While it generates, Seq2SeqTrainer takes the model's own loss, and not compute_loss's.
@@ -368,50 +338,8 @@ def _adjust_arguments(trainer: Any) -> None:
         vars(trainer.args).update(changes)
 
 
-def _count_of_rank(trainer: Any, counts: Any) -> Tensor:
-    """Return what this rank divides by, given the count of its own targets."""
-    accelerator, parts = trainer.accelerator, _sequence_ranks(trainer)
-    if not trainer.args.average_tokens_across_devices and parts == 1:
-        return counts
-    # Gradients are added over the ranks that share sequences, and averaged over those groups.
-    by_group = accelerator.gather(counts).view(-1, parts, len(counts)).sum(1)
-    if trainer.args.average_tokens_across_devices:
-        return by_group.mean(0)
-    return by_group[accelerator.process_index // parts]
-
-
 def _divides(trainer: Any, items: Any) -> bool:
     """Whether Trainer divides a loss by the number of accumulated batches."""
     if IS_RECENT and trainer.loss_is_scaled_for_ga is not None:
         return not trainer.loss_is_scaled_for_ga
     return items is None or not trainer.model_accepts_loss_kwargs
-
-
-def _check_ranks_share_gradients(trainer: Any, model: Any) -> None:
-    """Accelerate wraps no model that it has already prepared for an evaluation."""
-    accelerator = trainer.accelerator
-    if accelerator.num_processes == 1 or not accelerator.distributed_type.name.startswith("MULTI_"):
-        return
-    wrapped = any(isinstance(x, nn.parallel.DistributedDataParallel) for x in model.modules())
-    if not wrapped and not any(compat.is_wrapper(x) for x in model.parameters()):
-        raise RuntimeError(
-            "the trainer has not wrapped the model in DistributedDataParallel, so each rank would "
-            "train its own copy. That happens when evaluate() or predict() is called before "
-            "train(); set eval_on_start=True instead"
-        )
-
-
-def _without_repeats(trainer: Any, batch: Any) -> Any:
-    """Mask the samples that Accelerate repeats to give every rank a whole last batch."""
-    accelerator, loader = trainer.accelerator, trainer.accelerator.gradient_state
-    lengths, labels = batch.pop(LENGTHS, None), batch.get("labels")
-    last = accelerator.num_processes > 1 and loader.end_of_dataloader and loader.remainder > 0
-    if not (last and isinstance(labels, Tensor)):
-        return batch
-    size = len(labels if lengths is None else lengths)
-    real = max(loader.remainder - accelerator.process_index // trainer.get_tp_size() * size, 0)
-    repeats = slice(real, None) if lengths is None else (0, slice(int(lengths[:real].sum()), None))
-    for name in {"labels", "shift_labels"} & batch.keys():
-        batch[name] = masked(batch[name], IGNORED)
-        batch[name][repeats] = IGNORED
-    return batch

@@ -116,8 +116,9 @@ class Labels:
 
     def _without_padding(self, size: int, counts: Tensor) -> tuple[Targets, Tensor]:
         """Return the way of a model that drops its padding, and whether that has no targets."""
-        mask = self.attention_mask
-        if mask is None or mask.shape != self.labels.shape or mask[:, 1:].count_nonzero() != size:
+        mask: Any = self.attention_mask
+        fits = isinstance(mask, Tensor) and mask.shape == self.labels.shape
+        if not fits or mask[:, 1:].count_nonzero() != size:
             raise RuntimeError(UNMATCHED)
         kept = mask[:, 1:].flatten().to(self.labels.device) != 0
         target, weights, count = self._ways(self.labels.shape[1] - 1, counts)[0]

@@ -64,6 +64,10 @@ class LogProbs:
             or not _FUSED_OUTPUTS.issuperset(outputs)
         )
 
+        def as_asked(product: Product) -> Product:
+            """FSDP's hook narrows the input that cast_lm_head_to_fp32 has widened."""
+            return Product.of(product.input.to(hidden.dtype), product.weight, product.bias)
+
         def by_trl(product: Product) -> tuple[Any, ...]:
             settings = temperature, chunk_size, final_logit_softcapping, logit_scale, outputs
             padding = () if vocab_size is None else (vocab_size,)
@@ -89,7 +93,7 @@ class LogProbs:
             )
             return log_probs, entropy, None, mean_logits, is_top1, None
 
-        result = run_head(self.head, hidden, by_trl if is_rare else fused)
+        result = run_head(self.head, hidden, lambda x: (by_trl if is_rare else fused)(as_asked(x)))
         if not isinstance(result, Logits):
             return result
         if is_rare:

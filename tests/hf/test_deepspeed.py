@@ -3,6 +3,7 @@
 import copy
 import os
 from contextlib import nullcontext
+from unittest import mock
 
 import datasets
 import peft
@@ -13,6 +14,7 @@ import trl
 from accelerate import DistributedType, ParallelismConfig, PartialState
 from accelerate.state import AcceleratorState
 from accelerate.utils import DeepSpeedSequenceParallelConfig
+from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from rjm_fast.hf import patch_trainer
 
@@ -172,33 +174,74 @@ def test_every_refusal_comes_before_the_engine_steps(ranks, tmp_path):
     ranks.run(_refusals, tmp_path)
 
 
-def _ulysses(rank, stage, sft, shared, folder):
-    settings = with_deepspeed(rank, stage) | {"average_tokens_across_devices": shared}
-    model, reference, batch = make_case(dtype=torch.float32, num_key_value_heads=2)
+def _with_ulysses(rank, stage):
+    settings = with_deepspeed(rank, stage)
+    handler = DeepSpeedSequenceParallelConfig(
+        sp_seq_length_is_variable=True, sp_attn_implementation="sdpa", sp_disable_in_eval=True
+    )
+    parallelism = ParallelismConfig(sp_size=2, sp_backend="deepspeed", sp_handler=handler)
+    return settings | {"parallelism_config": parallelism}
+
+
+def _router_loss(model, tokens):
+    """Each rank balances the experts over its own half of a sequence."""
+    (logits,) = model(tokens[None], output_router_logits=True).router_logits
+    return sum(load_balancing_loss_func((half,), 3, 2) for half in logits.chunk(2)) / 2
+
+
+def _ulysses(rank, family, stage, sft, folder):
+    settings = _with_ulysses(rank, stage) | {"average_tokens_across_devices": sft}
+    model, reference, batch = make_case(family, dtype=torch.float32, num_key_value_heads=2)
     batch["sample_weight"] = torch.rand(4, 12)
     logits, target, _ = reference.rows(batch)
     nll, loss = expect(logits, target).nll[target != -100].mean(), reference.loss(batch, q=0.3)
+    if family == "mixtral":
+        settings["router_aux_loss_coef"] = 0.5
+        loss = loss + 0.5 * sum(_router_loss(reference.model, x) for x in batch["input_ids"]) / 4
     reference.step(loss)
 
-    handler = DeepSpeedSequenceParallelConfig(
-        sp_seq_length_is_variable=True, sp_attn_implementation="sdpa"
-    )
-    settings["parallelism_config"] = ParallelismConfig(
-        sp_size=2, sp_backend="deepspeed", sp_handler=handler
-    )
     given = batch if sft else batch | {"position_ids": torch.arange(12).expand(4, 12)}
     built, maker = watch_head(model), make_sft_trainer if sft else make_trainer
-    trainer = patch_trainer(maker(model, given, folder, settings=settings), **WEIGHTED, q=0.3)
-    trainer.train()
+    trainer = maker(model, given, folder, settings=settings)
+    if stage == 3:
+        old = mock.patch("deepspeed.__version__", "0.20.1")
+        with old, pytest.raises(TypeError, match=r"upgrade to 0\.20\.2"):
+            patch_trainer(trainer, **WEIGHTED, q=0.3)
+    patch_trainer(trainer, **WEIGHTED, q=0.3).train()
     reference.assert_same_update(model, torch.float32)
     logs = trainer.state.log_history[0]
     assert_close(torch.tensor([logs["loss"], logs["nll"]]), torch.stack([loss, nll]))
     assert not built and logs.get("num_tokens") == (48 if sft else None)
+    if family != "mixtral":
+        reference.model.eval()  # or it would take Ulysses' attention too
+        assert_close(torch.tensor(trainer.evaluate()["eval_loss"]), reference.loss(batch, q=0.3))
 
 
-@pytest.mark.parametrize(("stage", "sft", "shared"), [(2, False, False), (3, True, True)])
-def test_ulysses_with_accumulation_and_weights(ranks, stage, sft, shared, tmp_path):
+def _own_loader(rank, folder):
+    settings = _with_ulysses(rank, 2)
+    model, reference, batch = make_case(dtype=torch.float32, num_key_value_heads=2)
+    batch |= {"sample_weight": torch.rand(4, 12), "position_ids": torch.arange(12).expand(4, 12)}
+    trainer = patch_trainer(
+        make_trainer(model, batch, folder, settings=settings), **WEIGHTED, q=0.3
+    )
+    trainer.get_train_dataloader = lambda: torch.utils.data.DataLoader(trainer.train_dataset)
+    with pytest.raises(ValueError, match="only the trainer's own data loader"):
+        trainer.train()
+    assert torch.equal(weights(model), reference.start)
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        (_ulysses, "llama", 2, False),
+        (_ulysses, "llama", 3, True),
+        (_ulysses, "mixtral", 1, True),
+        (_own_loader,),
+    ],
+    ids=["ZeRO-2", "ZeRO-3 and TRL", "a router", "weights from the user's loader"],
+)
+def test_ulysses_with_accumulation_and_weights(ranks, job, tmp_path):
     try:
-        ranks.run(_ulysses, stage, sft, shared, tmp_path)
+        ranks.run(*job, tmp_path)
     finally:
         ranks.stop()  # it has replaced Transformers' attention

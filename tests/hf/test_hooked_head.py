@@ -122,6 +122,14 @@ def test_a_hook_on_the_logits_gradient_raises_and_its_advice_works():
     assert_trains_right(patch(model, keep_logits=True), stock, fused=False)
 
 
+@pytest.mark.filterwarnings("ignore:Anomaly Detection")
+def test_anomaly_detection():
+    model, stock = make_pair()
+    after(PassOn.apply)(model.lm_head)
+    with torch.autograd.detect_anomaly():
+        assert_trains_right(patch(model), stock)
+
+
 def test_a_retained_graph_gives_the_same_gradient_again():
     (model, _), (tokens, labels) = make_pair(), make_batch()
     after(PassOn.apply)(model.lm_head)

@@ -404,6 +404,7 @@ class TwoTokensAhead(transformers.LlamaForCausalLM):
 @pytest.mark.parametrize("advice", ["config", "compute_loss_func"])
 def test_multi_token_prediction_is_refused_with_advice_that_works(advice, tmp_path):
     model, reference, batch = make_case(num_nextn_predict_layers=1)
+    batch["labels"][:, 0] = -100  # which older stock trainers would count
     model.__class__ = TwoTokensAhead
     trainer = patch_trainer(make_trainer(model, batch, tmp_path), q=0.3)
     with pytest.raises(RuntimeError, match=rf"multi-token prediction.*{advice}"):
@@ -520,6 +521,10 @@ def _evaluate_first(rank, folder):
     with pytest.raises(RuntimeError, match="eval_on_start"):
         trainer.train()
     assert torch.equal(weights(model), reference.start)
+    model, reference, batch = make_case()
+    settings = {"eval_on_start": True, "eval_strategy": "epoch", "gradient_accumulation_steps": 2}
+    trainer = patch_trainer(make_trainer(model, batch, folder, settings=settings), q=0.3)
+    reference.assert_step(trainer, batch, q=0.3)
 
 
 def test_ranks_that_would_not_share_their_gradients_are_refused(ranks, tmp_path):

@@ -114,6 +114,15 @@ def test_other_losses_are_refused(tmp_path):
         patch_trainer(object.__new__(trl.RewardTrainer), q=0.1)
 
 
+def test_q_of_1_gives_half_of_dfts_step(tmp_path):
+    model, _, batch = make_case(dtype=torch.float32)
+    batch["labels"][:, 0] = -100  # which older stock trainers would count
+    stock, start = copy.deepcopy(model), weights(model)
+    make_sft_trainer(stock, batch, tmp_path, {"loss_type": "dft"}).train()
+    patch_trainer(make_sft_trainer(model, batch, tmp_path), q=1).train()
+    assert relative_error(2 * (weights(model) - start), weights(stock) - start) < 1e-4
+
+
 @pytest.mark.filterwarnings("ignore:You are importing from 'trl.experimental'")
 @pytest.mark.parametrize("name", ["GKD", "ServerDistillation", "ORPO"])
 def test_a_trainer_of_trls_with_its_own_head_is_refused_at_once(name):
@@ -128,6 +137,7 @@ def test_a_trainer_of_trls_with_its_own_head_is_refused_at_once(name):
 @pytest.mark.parametrize("how", ["fused", "hooked", "kept", "hooked and kept"])
 def test_a_float32_head_on_a_bfloat16_model(how, tmp_path):
     model, _, batch = make_case(dtype=torch.bfloat16)
+    batch["labels"][:, 0] = -100  # which older stock trainers would count
     model.lm_head.float()
     stock, start = copy.deepcopy(model), weights(model)
     make_sft_trainer(stock, batch, tmp_path).train()

@@ -17,7 +17,7 @@ from trl.kernels.chunked_divergence import ChunkedDivergenceFunction
 from trl.trainer import distillation_trainer, utils
 
 from rjm_fast import _backends
-from rjm_fast.hf import _trl_heads, patch, patch_trainer
+from rjm_fast.hf import _trl_heads, patch, patch_trainer, unpatch
 
 from ..reference import assert_close
 from .models import CLASSES, make_model
@@ -276,6 +276,10 @@ def test_a_wrapper_of_the_forward_is_never_dropped(bf16, tmp_path):
     with pytest.raises(TypeError, match="replace or wrap"):
         patch_trainer(trainer)
     assert trainer.model.forward is policy
+    trainer.ref_model.forward = stock
+    ours, calls = patch_trainer(trainer).ref_model.forward, []
+    trainer.ref_model.forward = lambda **named: calls.append(1) or ours(**named)
+    assert train(trainer)[0].any() and calls
 
 
 def test_a_divergence_that_the_user_has_replaced_is_never_dropped(tmp_path, monkeypatch):
@@ -362,6 +366,8 @@ def test_refusals(tmp_path):
     patch(trainer.model)
     with pytest.raises(TypeError, match=r"unpatch\(model\) first"):
         patch_trainer(trainer)
+    unpatch(trainer.model)
+    assert_same_training(train_on_our_head(trainer), train(make("DPO", tmp_path)))
 
 
 @pytest.mark.parametrize("stock_loss", ["kept", "dropped", "never taken"])
