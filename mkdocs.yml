@@ -23,6 +23,7 @@ plugins:
         python:
           options:
             docstring_style: google
+            force_inspection: true # shared arguments get their text on import
             heading_level: 3
             merge_init_into_class: true
             separate_signature: true

@@ -11,7 +11,7 @@ from setuptools.command.build_ext import build_ext
 
 sys.path.insert(0, str(Path(__file__).resolve().parent))
 
-from buildsys import cpu, cuda, host, toolchain
+from buildsys import cpu, cuda, toolchain
 
 PURE = os.environ.get("RJM_FAST_PURE") or "0"
 if PURE not in ("0", "1"):
@@ -26,7 +26,6 @@ if PURE == "1":
 elif reason := toolchain.why_unusable(COMPILER):
     print(f"warning: rjm_fast will use its PyTorch fallback, as {reason}", file=sys.stderr)
 else:
-    BUILDERS["rjm_fast._host"] = host.build
     BUILDERS["rjm_fast._cpu_kernels"] = cpu.build
 if PURE == "0" and cuda.is_wanted(COMPILER):
     BUILDERS["rjm_fast._cuda_kernels"] = cuda.build

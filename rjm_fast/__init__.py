@@ -7,19 +7,26 @@ import typing as _typing
 # In a clone's root this source tree shadows the installed package, which holds the built kernels.
 __path__ = _pkgutil.extend_path(__path__, __name__)
 
-from . import _released, theory  # noqa: F401 (_released registers operators)
+from . import _released, theory  # noqa: F401 (_released registers old names)
 from ._backends import available_backends
-from ._binary import BinaryRJMLoss, binary_rjm_loss_with_logits
-from ._coherence import CoherencePenalty, coherence_penalty
-from ._custom import CustomLoss, custom_loss
-from ._distillation import distillation_loss
-from ._functional import cross_entropy, rjm_loss, rjm_loss_and_grad
-from ._linear.distillation import linear_distillation_loss
-from ._linear.functional import linear_cross_entropy, linear_rjm_loss
-from ._linear.log_prob import linear_log_prob_and_entropy
-from ._log_prob import LogProbAndEntropy, log_prob_and_entropy
-from ._modules import LinearRJMLoss, RJMLoss
-from ._stats import RJMFullStats, RJMStats
+from ._functional import (
+    LogProbAndEntropy,
+    RJMFullStats,
+    RJMStats,
+    binary_rjm_loss_with_logits,
+    coherence_penalty,
+    cross_entropy,
+    custom_loss,
+    distillation_loss,
+    linear_cross_entropy,
+    linear_distillation_loss,
+    linear_log_prob_and_entropy,
+    linear_rjm_loss,
+    log_prob_and_entropy,
+    rjm_loss,
+    rjm_loss_and_grad,
+)
+from ._modules import BinaryRJMLoss, CoherencePenalty, CustomLoss, LinearRJMLoss, RJMLoss
 
 __version__ = "0.2.0"
 

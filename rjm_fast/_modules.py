@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, cast, overload
 
 import numpy as np
@@ -11,12 +12,23 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import TypeVar, Unpack
 
-from ._core import checks, compat
-from ._core.options import MixtureKeywords, check_values, defaults
-from ._functional import LossKeywords, rjm_loss
+from ._base import checks, compat
+from ._functional import (
+    binary_rjm_loss_with_logits,
+    coherence_penalty,
+    custom_loss,
+    linear_rjm_loss,
+    rjm_loss,
+)
+from ._functional.coherence import check_strength
+from ._functional.custom import check_function
+from ._functional.docstrings import documented
+from ._functional.family import MixtureKeywords
+from ._functional.linear import HeadKeywords
+from ._functional.rjm import LossKeywords
+from ._functional.stats import WithFullStats, WithStats
 from ._linear import module_access
-from ._linear.functional import HeadKeywords, linear_rjm_loss
-from ._stats import WithFullStats, WithStats
+from ._ops.options import check_values, defaults
 
 Returned = TypeVar("Returned", default=Tensor)
 
@@ -25,6 +37,11 @@ class _LinearKeywords(HeadKeywords, MixtureKeywords, total=False):
     bias: bool
     device: torch.device | str | None
     dtype: torch.dtype | None
+
+
+def _plain(value: Any) -> Any:
+    """torch.compile would take a NumPy number for an array."""
+    return value.item() if isinstance(value, np.generic) else value
 
 
 class _LossModule(compat.WeightedLoss, Generic[Returned]):
@@ -60,9 +77,7 @@ class _LossModule(compat.WeightedLoss, Generic[Returned]):
         """Keep and check the options among a constructor's arguments."""
         for name in self._defaults:
             if name not in ("weight", "reduction"):  # the base class has kept those
-                value = arguments[name]
-                # torch.compile would take a NumPy number for an array.
-                setattr(self, name, value.item() if isinstance(value, np.generic) else value)
+                setattr(self, name, _plain(arguments[name]))
         options = self._options(None, None)
         if options["ignore_index"] is None and isinstance(self, LinearRJMLoss):
             del options["ignore_index"]
@@ -97,6 +112,7 @@ class _LossModule(compat.WeightedLoss, Generic[Returned]):
         return ", ".join(shown)
 
 
+@documented
 class RJMLoss(_LossModule[Returned]):
     """The Reduced Jeffries-Matusita loss, ``1 - sqrt(p_target)``, for ``nn.CrossEntropyLoss``.
 
@@ -105,23 +121,6 @@ class RJMLoss(_LossModule[Returned]):
 
     Args:
         weight: One weight a class, shape ``(C)``.
-        size_average: Deprecated, as in torch.
-        ignore_index: A target with this value gives no loss and no gradient, and is not counted.
-        reduce: Deprecated, as in torch.
-        reduction: ``"mean"``, ``"sum"`` or ``"none"``.
-        label_smoothing: In [0, 1].
-        q: In [0, 1]; a number or a 0-d tensor. At 0 the loss is half of cross entropy.
-        ce_weight: How much cross entropy to add; a number or a 0-d tensor.
-        logit_scale: A positive factor on the logits.
-        softcap: A positive bound on the scaled logits.
-        z_loss: The weight of a penalty on the softmax's normaliser.
-        sample_weight: A factor on each position's loss.
-        normalizer: Replaces the denominator of ``"mean"``.
-        return_stats: ``True`` also returns `RJMStats`, and ``"all"`` `RJMFullStats`.
-        inplace_backward: Let backward write the gradient over the input where that is safe.
-        backend: ``"auto"``, ``"cpu"``, ``"triton"``, ``"cuda"`` or ``"torch"``.
-        process_group: The ranks over which the classes are sharded.
-        class_range: This rank's first class, and the number of all classes.
 
     Shape:
         - Input: ``(C)``, ``(N, C)`` or ``(N, C, d1, ...)``.
@@ -211,12 +210,12 @@ class RJMLoss(_LossModule[Returned]):
         return rjm_loss(input, target, **self._options(normalizer, sample_weight))
 
 
+@documented
 class LinearRJMLoss(_LossModule[Returned]):
     """A linear layer and the RJM loss of its logits, which are never held whole.
 
     The layer is ``self.linear``, an ``nn.Linear``: call it for logits, or tie its weight. The
-    options are attributes that may be changed between calls, and `linear_rjm_loss` describes them
-    in full.
+    options are attributes that may be changed between calls. `linear_rjm_loss` has the details.
 
     Args:
         in_features: The width of the hidden states.
@@ -224,23 +223,7 @@ class LinearRJMLoss(_LossModule[Returned]):
         bias: Whether the layer has one.
         device: Where to make the layer.
         dtype: That of the layer.
-        max_scratch_bytes: The memory for a chunk of rows.
-        skip_ignored: Whether to leave ignored rows out of the products, for a host sync on a GPU.
-        weight: One weight a class, shape ``(C)``.
         ignore_index: The target that is ignored and not counted. ``None`` means -100.
-        reduction: ``"mean"``, ``"sum"`` or ``"none"``.
-        label_smoothing: In [0, 1].
-        q: In [0, 1]; a number or a 0-d tensor. At 0 the loss is half of cross entropy.
-        ce_weight: How much cross entropy to add; a number or a 0-d tensor.
-        logit_scale: A positive factor on the logits.
-        softcap: A positive bound on the scaled logits.
-        z_loss: The weight of a penalty on the softmax's normaliser.
-        sample_weight: A factor on each position's loss.
-        normalizer: Replaces the denominator of ``"mean"``.
-        return_stats: ``True`` also returns `RJMStats`, and ``"all"`` `RJMFullStats`.
-        backend: ``"auto"``, ``"cpu"``, ``"triton"``, ``"cuda"`` or ``"torch"``.
-        process_group: The ranks over which the classes are sharded.
-        class_range: This rank's first class, and the number of all classes.
 
     Shape:
         - Input: ``(..., in_features)``.
@@ -307,7 +290,7 @@ class LinearRJMLoss(_LossModule[Returned]):
         super().__init__(weight, None, None, reduction)
         if weight is not None:
             checks.check_tensor("weight", weight)
-            checks.check_weight(weight, num_classes, weight)
+            checks.check_class_weight(weight, num_classes, weight.device)
         self._keep(locals())
         self.in_features, self.num_classes = in_features, num_classes
         self.linear = nn.Linear(in_features, num_classes, bias=bias, device=device, dtype=dtype)
@@ -339,3 +322,149 @@ class LinearRJMLoss(_LossModule[Returned]):
             return linear_rjm_loss(hidden, matrix, target, linear_bias=bias, **options)
 
         return module_access.with_parameters(self.linear, input, compute)
+
+
+@documented
+class BinaryRJMLoss(compat.Loss):
+    """The multi-label Reduced Jeffries-Matusita loss, for ``nn.BCEWithLogitsLoss``.
+
+    It calls `binary_rjm_loss_with_logits`, which has the formula. ``weight`` and
+    ``pos_weight`` are buffers, and the whole ``state_dict``.
+
+    Args:
+        weight: A factor on each loss. It broadcasts to the shape of the input.
+        reduction: ``"mean"``, ``"sum"`` or ``"none"``.
+        pos_weight: A factor on the positive term. It broadcasts to the shape of the input.
+        backend: ``"auto"``, ``"cpu"``, ``"triton"`` or ``"torch"``.
+
+    Raises:
+        ValueError: ``reduction`` or ``backend`` is none of these.
+
+    Shape:
+        - Input: any shape.
+        - Target: the input's shape.
+        - Output: a scalar, or the input's shape for ``reduction="none"``.
+
+    Example:
+        >>> criterion = BinaryRJMLoss(pos_weight=torch.full((20,), 3.0))
+        >>> logits = torch.randn(8, 20, requires_grad=True)
+        >>> criterion(logits, torch.randint(2, (8, 20)).float()).backward()
+    """
+
+    weight: Tensor | None
+    pos_weight: Tensor | None
+    backend: str = "auto"  # for modules that were pickled without one
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        size_average: bool | None = None,
+        reduce: bool | None = None,
+        reduction: str = "mean",
+        pos_weight: Tensor | None = None,
+        *,
+        backend: str = "auto",
+    ) -> None:
+        super().__init__(size_average, reduce, reduction)
+        check_values({"reduction": self.reduction, "backend": backend})
+        self.backend = backend
+        self.register_buffer("weight", weight)
+        self.register_buffer("pos_weight", pos_weight)
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        """Return the loss of the logits ``input`` for the probabilities ``target``."""
+        return binary_rjm_loss_with_logits(
+            input,
+            target,
+            self.weight,
+            reduction=self.reduction,
+            pos_weight=self.pos_weight,
+            backend=self.backend,
+        )
+
+
+@documented
+class CustomLoss(compat.WeightedLoss):
+    """The loss ``sum(weight * y * h(p))`` for your own ``h``, on logits.
+
+    `custom_loss` has the details. Each argument is an attribute that may be changed between calls.
+    ``weight`` is a buffer, and an ``h`` that is a module brings its parameters along.
+
+    Args:
+        h: A function or module of differentiable torch operations, which acts on each probability.
+        log_space: Give ``h`` the log-probabilities, which keep their digits at both ends.
+
+    Shape:
+        - Input: ``(C)``, ``(N, C)`` or ``(N, C, d1, ...)``.
+        - Target: the input's shape without ``C`` for class indices, or with it for probabilities.
+        - Output: a scalar, or the input's shape without ``C`` for ``reduction="none"``.
+
+    Example:
+        >>> focal = CustomLoss(lambda log_p: -log_p.expm1().square() * log_p, log_space=True)
+        >>> focal(torch.zeros(1, 2), torch.tensor([0]))
+        tensor(0.1733)
+    """
+
+    def __init__(
+        self,
+        h: Callable[[Tensor], Tensor],
+        *,
+        log_space: bool = False,
+        weight: Tensor | None = None,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+    ) -> None:
+        super().__init__(weight, None, None, reduction)
+        check_function(h, log_space)
+        own = {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
+        check_values({"reduction": reduction, **own})
+        self.h, self.log_space = h, log_space
+        self.ignore_index, self.label_smoothing = _plain(ignore_index), _plain(label_smoothing)
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        """Return the loss."""
+        return custom_loss(
+            input,
+            target,
+            self.h,
+            log_space=self.log_space,
+            weight=self.weight,
+            ignore_index=self.ignore_index,
+            reduction=self.reduction,
+            label_smoothing=self.label_smoothing,
+        )
+
+
+class CoherencePenalty(nn.Module):
+    """The penalty ``strength * sum(f_i . f_j for i != j)`` on a batch of features.
+
+    `coherence_penalty` has the details. Each argument is an attribute that may be changed between
+    calls.
+
+    Args:
+        strength: At least 0; a number, or a 0-d tensor without gradient.
+        reduction: ``"sum"``, or ``"mean"`` over the ``N * (N - 1)`` ordered pairs.
+
+    Shape:
+        - Input: ``(N, ...)``.
+        - Output: a scalar.
+
+    Example:
+        >>> CoherencePenalty(0.5, reduction="mean")(torch.ones(8, 3))
+        tensor(1.5000)
+    """
+
+    def __init__(self, strength: float | Tensor, *, reduction: str = "sum") -> None:
+        super().__init__()
+        number = check_strength(strength, reduction)
+        # A tensor is kept as it came, so that it can be scheduled in place.
+        self.strength = strength if isinstance(strength, Tensor) else number
+        self.reduction = reduction
+
+    def forward(self, features: Tensor) -> Tensor:
+        """Return the penalty."""
+        return coherence_penalty(features, self.strength, reduction=self.reduction)
+
+    def extra_repr(self) -> str:
+        return f"strength={self.strength!r}, reduction={self.reduction!r}"

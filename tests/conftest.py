@@ -7,7 +7,7 @@ import hypothesis
 import pytest
 import torch
 
-from rjm_fast._core import autograd, guess
+from rjm_fast._ops import guess
 
 from .samples import SHORT_ROWS
 from .simulated_gpu import simulated_gpus
@@ -102,7 +102,6 @@ def _gpus(request):
 @pytest.fixture(autouse=True)
 def _same_start(monkeypatch):
     monkeypatch.delenv("RJM_FAST_BACKEND", raising=False)
-    autograd.plans.clear()
     guess.histories.clear()
     for holder in guess.holders.values():
         if earlier := holder():

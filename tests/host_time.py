@@ -25,7 +25,6 @@ import rjm_fast
 from rjm_fast import _backends
 from rjm_fast._backends import guarded
 from rjm_fast._backends.cuda import CudaBackend
-from rjm_fast._core import autograd
 
 from .cuda_backend import emulated
 from .triton_backend import mock_gpu
@@ -93,9 +92,7 @@ def microseconds(step):
 def measure(name):
     backend, cpu = BACKENDS[name](), torch.device("cpu")
     auto = _backends._picked["auto", cpu] = guarded.GuardedBackend(cpu, lambda: iter([backend]))
-    autograd.plans.clear()  # they hold the last backend
-    auto.takes_unchecked_targets = True
-    auto._proven.add((backend, "softmax"))  # it could not pass its trial
+    auto._proven["softmax"] = backend  # it could not pass its trial
     theirs = stepper(
         F.cross_entropy, [(torch.randn(64, 6).requires_grad_(), batch(64, 6, None)[1])]
     )

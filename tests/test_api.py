@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 import rjm_fast
 from rjm_fast import RJMLoss, _backends, rjm_loss, rjm_loss_and_grad
-from rjm_fast._backends.native import BackendUnavailableError
+from rjm_fast._backends.interface import BackendUnavailableError
 
 from .reference import assert_close, expect
 from .samples import OPTIONS, make_case

@@ -29,15 +29,15 @@ def test_check_passes(capsys):
 
 @pytest.mark.usefixtures("cpu_backends_only")
 def test_check_fails_on_a_slightly_wrong_gradient(capsys, monkeypatch):
-    run = CpuBackend.launch
+    kernels = _backends.load("cpu").kernels
+    run = kernels["softmax"]
 
-    def wrong(backend, launch):
-        run(backend, launch)
+    def wrong(launch):
+        run(launch)
         if launch.grad is not None:
             launch.grad.mul_(1.0001)
 
-    monkeypatch.setattr(CpuBackend, "launch", wrong)
-    monkeypatch.setattr(_backends.load("cpu"), "launchers", {})
+    monkeypatch.setitem(kernels, "softmax", wrong)
     assert _cli.main(["check"]) == 1
     assert "MISMATCH 67 x 10, float32, default: gradient" in capsys.readouterr().out
 

@@ -7,7 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from rjm_fast import CustomLoss, _custom, custom_loss
+from rjm_fast import CustomLoss, custom_loss
+from rjm_fast._functional import custom
 
 from .reference import assert_close, expect
 from .samples import DTYPES, make_case
@@ -81,7 +82,7 @@ def test_log_space_keeps_its_digits_where_float64_probabilities_do_not():
 
 @pytest.mark.parametrize(("wide", "floor"), [(torch.float64, 1e-150), (torch.float32, 1e-18)])
 def test_below_the_floor_the_gradient_goes_on(monkeypatch, wide, floor):
-    monkeypatch.setattr(_custom, "_widest_dtype", lambda device: wide)
+    monkeypatch.setattr(custom, "widest_dtype", lambda device: wide)
     logits, target = (torch.randn(6, 6) - 5000 * torch.eye(6)).requires_grad_(), torch.arange(6)
     loss = custom_loss(logits, target, lambda p: -p.log())
     assert_close(loss, -torch.tensor(floor, dtype=torch.float64).log())

@@ -2,6 +2,7 @@
 
 import doctest
 import inspect
+import logging
 import re
 
 import pytest
@@ -11,6 +12,8 @@ import rjm_fast
 import rjm_fast.hf
 
 from .pages import ROOT, examples
+
+logging.getLogger("DeepSpeed").disabled = True  # it greets whoever builds a Trainer, on stdout
 
 PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)

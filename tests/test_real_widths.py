@@ -7,14 +7,13 @@ as many are on 132.
 import functools
 import math
 import mmap
+from unittest import mock
 
 import pytest
 import torch
 
-from rjm_fast._backends.triton import launches
-
 from .cuda_backend.emulated import H100, EmulatedCuda
-from .problems import problem_of
+from .problems import problem_of, run_step
 from .reference import assert_close, expect
 from .samples import OPTIONS, make_case
 from .subjects import SUBJECTS
@@ -106,13 +105,12 @@ def test_the_emulator_gets_the_triton_plan_of_the_large_batch(
 ):
     def plan(backend, rows):
         kernels = []
-        monkeypatch.setattr(backend, "kernel", lambda *x: kernels.append(x) or (lambda *_: None))
+        monkeypatch.setattr(backend, "load", lambda *x: kernels.append(x) or (lambda *_: None))
         logits = torch.empty(rows, shape[1], math.prod(shape[2:]), dtype=dtype)
         target = torch.empty(rows, logits.shape[2], dtype=torch.int64)
-        launch = launches.Launch(launches.Stage.STEP, problem_of(logits, target), grad=logits)
-        launches.SoftmaxLauncher(launch.problem.plan(launch), backend, backend.tuning).launch(
-            launch
-        )
+        backend.checks_targets = True
+        with mock.patch.object(backend, "memory_of"):  # nothing runs, so nothing is written
+            run_step(backend, problem_of(logits, target, reduce=False, divisor=1.0), logits)
         return kernels
 
     few = plan(_ON_ONE_PROCESSOR[1].make(), shape[0])

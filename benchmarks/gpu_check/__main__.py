@@ -83,12 +83,10 @@ def stages(device: str, out: Path, without: Sequence[str] = ()) -> dict[str, lis
 
     first, *later = (_tests("tests", backend, on_gpu, *_FIRST_TESTS) for backend in _GPU_BACKENDS)
     build = _python("benchmarks.gpu_check.build")
-    host = Step("build-host", [*build, "host"])  # both backends call it
     # Triton is tested while nvcc compiles for the GPU that is there.
-    cuda = Step("build-cuda", [*build, "cuda"], {"RJM_FAST_CUDA": "1"})
+    cuda = Step("build-cuda", build, {"RJM_FAST_CUDA": "1"})
     others = [f"--ignore={path}" for path in (*_FIRST_TESTS, *_TESTS_OF_EXTRAS)]
     verdict_and_headline = [
-        *[Stage(30, [host])] * on_gpu,
         Stage(200, [first, *[cuda] * on_gpu]),
         *(Stage(70, [step]) for step in later),
         *timing("headline", _HEADLINE, 165),

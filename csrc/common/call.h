@@ -1,5 +1,5 @@
-// The record that describes one piece of work. rjm_fast/_backends/record.py packs it field for
-// field, and rjm_fast/_backends/interface.py says what each array holds.
+// The record that describes one piece of work. rjm_fast/_backends/records.py packs it field for
+// field, from the loss, the weighting and the result that rjm_fast/_losses describes.
 //
 // "Real" is double for float64 logits and float for all others. Strides count elements.
 #pragma once

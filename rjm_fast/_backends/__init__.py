@@ -11,8 +11,7 @@ import torch
 
 from .fallback import FallbackBackend
 from .guarded import GuardedBackend
-from .interface import Backend
-from .native import BackendUnavailableError
+from .interface import Backend, BackendUnavailableError
 
 
 def _lazy(module: str, class_name: str) -> Callable[[], Backend]:
@@ -31,10 +30,8 @@ PREFERRED = {"cpu": ("cpu",), "cuda": ("cuda", "triton")}
 # Where kernels depend on the user's driver and compiler, so that "auto" tries them out first.
 GUARDED_DEVICES = ("cuda",)
 
-_VARIABLE = "RJM_FAST_BACKEND" if os.name == "nt" else b"RJM_FAST_BACKEND"  # as os.environ keeps it
-
 _loaded: dict[str, Backend | str] = {}
-_picked: dict[tuple[str, torch.device], Backend] = {}
+_picked: dict[tuple[str, torch.device], Backend] = {}  # by the option's value and the device
 
 
 def load(name: str) -> Backend | str:
@@ -69,20 +66,18 @@ def check_name(name: object, source: str = "backend") -> None:
 
 
 def resolve_name(name: str) -> str:
-    # For a variable that is not set, `get` raises and catches twice: a twentieth of a small step.
-    if name != "auto" or _VARIABLE not in getattr(os.environ, "_data", (_VARIABLE,)):
-        return name
-    return os.environ.get("RJM_FAST_BACKEND") or name
+    return (os.environ.get("RJM_FAST_BACKEND") or name) if name == "auto" else name
 
 
-def pick(name: str, device: torch.device) -> Backend:
+def pick(name: str, device: torch.device, kernel: str = "softmax") -> Backend:
     """Return the backend that `name` means for `device`. One that is named never falls back."""
-    key = (resolve_name(name), device)
-    backend = _picked.get(key)
+    resolved = resolve_name(name)
+    backend = _picked.get((resolved, device))
     if backend is None:
-        check_name(key[0], "RJM_FAST_BACKEND" if name == "auto" else "backend")
-        backend = _picked[key] = _pick_best(device) if key[0] == "auto" else _pick_named(*key)
-    return backend
+        check_name(resolved, "RJM_FAST_BACKEND" if name == "auto" else "backend")
+        backend = _pick_best(device) if resolved == "auto" else _pick_named(resolved, device)
+        _picked[resolved, device] = backend
+    return pick("torch", device) if resolved == "auto" and not backend.kernel(kernel) else backend
 
 
 def _try(name: str, device: torch.device) -> Backend | str:

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import cpu_memory, host, loss_records, record
-from .counting import target_range_error
-from .interface import Backend, Launch, Launcher, Plan
-from .native import BackendUnavailableError, import_extension
+from .._losses.counting import target_range_error
+from .._losses.rjm import Rjm
+from . import cpu_memory, records
+from .interface import Backend, BackendUnavailableError, Kernel, Launch
+from .native import import_extension
 
 
 def _parallel_for_address() -> int:
@@ -32,17 +35,17 @@ def _parallel_for_address() -> int:
 
 class CpuBackend(Backend):
     name = "cpu"
-    takes_unchecked_targets = True
+    checks_targets = True
     needs_state = False
 
     def __init__(self, instruction_set: str | None = None) -> None:
-        self._kernels = import_extension(
+        self._module = import_extension(
             "_cpu_kernels",
             "the C++ kernel was not built; reinstall rjm_fast with GCC or Clang and the Python "
             "headers present",
         )
         self._parallel_for = _parallel_for_address()
-        self.instruction_sets: list[str] = self._kernels.instruction_sets()
+        self.instruction_sets: list[str] = self._module.instruction_sets()
         self.instruction_set = (
             instruction_set or os.environ.get("RJM_FAST_CPU_ISA") or self.instruction_sets[0]
         )
@@ -52,6 +55,7 @@ class CpuBackend(Backend):
                 f"{', '.join(self.instruction_sets)}"
             )
         self._variant = self.instruction_sets.index(self.instruction_set)
+        self.kernels = native_kernels(self._call)
 
     def describe(self) -> str:
         return f"C++ kernel, {self.instruction_set}, {torch.get_num_threads()} threads"
@@ -62,26 +66,40 @@ class CpuBackend(Backend):
     def empty(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
         if math.prod(shape) * dtype.itemsize < cpu_memory.REUSED_FROM_BYTES:
             return torch.empty(shape, dtype=dtype, device=device)
-        return cpu_memory.allocate(torch.empty(shape, dtype=dtype, device="meta"), self._kernels)
+        return cpu_memory.allocate(torch.empty(shape, dtype=dtype, device="meta"), self._module)
 
     def empty_like(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         nbytes = tensor.nbytes if dtype is None else tensor.numel() * dtype.itemsize
         if nbytes < cpu_memory.REUSED_FROM_BYTES:
             return torch.empty_like(tensor, dtype=dtype)
         layout = torch.empty_like(tensor, dtype=dtype, device="meta")
-        return cpu_memory.allocate(layout, self._kernels)
+        return cpu_memory.allocate(layout, self._module)
 
-    def compile(self, plan: Plan) -> Launcher:
-        if other := loss_records.RECORDS.get(type(plan)):
-            run = getattr(self._kernels, other.function)
-            return loss_records.launcher(other, run, self._variant, self._parallel_for)
-        return self.launch
+    def _call(self, function: str, record: records.Record, work: object) -> int | None:
+        fields = record.fields_of(work)  # kept, as a tensor among them may have no other owner
+        run = getattr(self._module, function)
+        return run(record.pack_fields(fields), self._variant, self._parallel_for)
 
-    def launch(self, launch: Launch) -> None:
-        bad_target = self._kernels.launch(
-            host.pack(record.FORMAT, record.fields_of(launch)), self._variant, self._parallel_for
-        )
-        if bad_target is not None:
-            logits, _, _, options, _ = launch.problem
-            classes = options.class_total or logits.shape[1]
-            raise target_range_error(bad_target, classes, options.ignore_index)
+
+# Calls a function of the C++ module, and returns the first target that is out of range, if any.
+NativeCall = Callable[[str, records.Record, Any], int | None]
+
+
+def native_kernels(call: NativeCall) -> dict[str, Kernel]:
+    def softmax(launch: Launch[Rjm]) -> None:
+        if (bad_target := call("launch", records.SOFTMAX, launch)) is not None:
+            loss = launch.problem.loss
+            raise target_range_error(bad_target, loss.class_total, loss.ignore_index)
+
+    def unless_guessed(function: str, record: records.Record, launch: Launch) -> None:
+        weighting = launch.problem.weighting
+        if not (weighting.guess and weighting.guess == float(weighting.grad_output)):
+            call(function, record, launch)
+
+    return {
+        "softmax": softmax,
+        "binary": functools.partial(unless_guessed, "launch_binary", records.BINARY),
+        "distillation": functools.partial(
+            unless_guessed, "launch_distillation", records.DISTILLATION
+        ),
+    }

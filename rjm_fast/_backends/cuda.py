@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._core import compat
-from . import gpu, record
-from .interface import Backend, Launch, Launcher, Plan
-from .native import BackendUnavailableError, import_extension
+from .._base import compat
+from .._losses.rjm import Rjm
+from . import gpu, records
+from .interface import Backend, BackendUnavailableError, Launch, Stage
+from .native import import_extension
 
 
 class LaunchTuning(NamedTuple):
@@ -62,19 +63,22 @@ class CudaBackend(Backend):
     name = "cuda"
 
     def __init__(self, tuning: LaunchTuning = CANDIDATES["default"]) -> None:
-        self._kernels = import_extension(
+        self._module = import_extension(
             "_cuda_kernels",
             "the CUDA kernels were not built; reinstall rjm_fast with RJM_FAST_CUDA=1 and nvcc "
             "present",
         )
-        self._kernels.check_tuning(tuning)
+        self._module.check_tuning(tuning)
         if reason := self._why_off():
             raise BackendUnavailableError(reason)
         self.tuning = tuning
+        self.kernels = {"softmax": self._run_softmax}
         self._devices: dict[int, Any] = {}
+        # The last launch's of each stage, so that the first try nearly always does.
+        self._workspace_bytes = dict.fromkeys(Stage, 0)
 
     def _why_off(self) -> str | None:
-        driver, runtime = self._kernels.driver_version(), self._kernels.runtime_version
+        driver, runtime = self._module.driver_version(), self._module.runtime_version
         if torch.version.hip:
             return "this torch is built for ROCm, and these kernels are for NVIDIA GPUs"
         if not driver:
@@ -92,8 +96,8 @@ class CudaBackend(Backend):
         return None
 
     def describe(self) -> str:
-        runtime = _version(self._kernels.runtime_version)
-        return f"CUDA C++ kernels, CUDA {runtime}, built for {self._kernels.architectures}"
+        runtime = _version(self._module.runtime_version)
+        return f"CUDA C++ kernels, CUDA {runtime}, built for {self._module.architectures}"
 
     def refusal(self, device: torch.device) -> str | None:
         if device.type != "cuda":
@@ -101,13 +105,13 @@ class CudaBackend(Backend):
         index = gpu.index_of(device)
         try:
             self._open(index)
-        except self._kernels.NoKernelImageError as error:
+        except self._module.NoKernelImageError as error:
             major, minor = torch.cuda.get_device_capability(index)
             return (
-                f"its kernels, built for {self._kernels.architectures}, do not load on a GPU of "
+                f"its kernels, built for {self._module.architectures}, do not load on a GPU of "
                 f"compute capability {major}.{minor} ({error}); {_remedy(major, minor)}"
             )
-        except self._kernels.CudaError as error:
+        except self._module.CudaError as error:
             if not isinstance(reported := gpu.classified(error), gpu.KernelError):
                 raise reported from error  # a refusal is for good, and this may pass
             return f"it cannot open cuda:{index} ({error})"
@@ -116,35 +120,28 @@ class CudaBackend(Backend):
     def _open(self, index: int) -> Any:
         if index not in self._devices:
             with torch.cuda.device(index):
-                self._devices[index] = self._kernels.Device(index, self.tuning)
+                self._devices[index] = self._module.Device(index, self.tuning)
         return self._devices[index]
 
-    def compile(self, plan: Any) -> Launcher:
-        if not isinstance(plan, Plan):
-            raise BackendUnavailableError(
-                f"backend 'cuda' has no kernel for the {plan.loss} loss; use 'auto' or 'triton'"
-            )
-        if refusal := self.refusal(plan.device):
-            raise BackendUnavailableError(f"backend 'cuda' cannot run on {plan.device}: {refusal}")
-        index = plan.device.index
-        run, cuda_error = self._open(index).run, self._kernels.CudaError
-        expected_bytes = 0  # of workspace: the last launch's, so that one call nearly always does
+    def _device_of(self, launch: Launch) -> torch.device:
+        return launch.problem.logits.device
 
-        def launch_kernels(launch: Launch) -> None:
-            nonlocal expected_bytes
-            call, stream = record.pack(launch), compat.current_cuda_stream(index)
-            size, address = expected_bytes, 0
+    def _run_softmax(self, launch: Launch[Rjm]) -> None:
+        logits, device, stage = launch.problem.logits, self._device_of(launch), launch.stage
+        # Kernels get bare addresses, so nothing after this would notice the wrong kind of memory.
+        if device.index not in self._devices and (refusal := self.refusal(device)):
+            raise BackendUnavailableError(f"backend 'cuda' cannot run on {device}: {refusal}")
+        run, call = self._open(device.index).run, records.SOFTMAX.pack(launch)
+        with gpu.made_current(device):
+            size, stream = self._workspace_bytes[stage], compat.current_cuda_stream(device.index)
             while True:
-                if size:
-                    # Torch's allocator reuses it in stream order, and knows about graph capture.
-                    workspace = launch.problem.logits.new_empty(size, dtype=torch.uint8)
-                    address = workspace.data_ptr()
+                # Torch's allocator reuses it in stream order, and knows about graph capture.
+                workspace = logits.new_empty(size, dtype=torch.uint8) if size else None
                 try:
-                    expected_bytes = needed = run(call, address, size, stream)
-                except cuda_error as error:
+                    needed = run(call, records.address_of(workspace), size, stream)
+                except self._module.CudaError as error:
                     raise gpu.classified(error) from error
-                if needed <= size:
+                self._workspace_bytes[stage] = needed
+                if needed <= size:  # with less, it has launched nothing
                     return
                 size = needed
-
-        return gpu.on_device(index, launch_kernels)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 
 import torch
 
-from .._core import compat
-from .interface import Launch, Launcher
+from .._base import compat
 
 # The driver's words for errors that say nothing about our kernels. Triton gives no error code.
 _NOT_OURS = re.compile(
@@ -34,13 +34,7 @@ def index_of(device: torch.device) -> int:
     return torch.cuda.current_device() if device.index is None else device.index
 
 
-def on_device(index: int, launcher: Launcher) -> Launcher:
-    """Return a launcher that runs with this GPU current, whichever is current for its caller."""
-
-    def launch_on_device(launch: Launch) -> None:
-        if compat.current_cuda_device() == index:
-            return launcher(launch)
-        with torch.cuda.device(index):
-            return launcher(launch)
-
-    return launch_on_device
+def made_current(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Make a GPU current for a launch, whichever is current for the caller."""
+    is_current = device.type != "cuda" or compat.current_cuda_device() == device.index
+    return contextlib.nullcontext() if is_current else torch.cuda.device(device.index)

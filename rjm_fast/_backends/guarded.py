@@ -5,19 +5,14 @@ from __future__ import annotations
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 
-from .._core import compat
-from .binary import BinaryOptions, BinaryProblem
-from .distillation import DistillationOptions, DistillationProblem
+from .._base import compat
 from .fallback import FallbackBackend
 from .gpu import KernelError
-from .interface import Backend, Launch, Launcher, Options, Problem, Stage, state_size
-from .native import BackendUnavailableError
+from .interface import Backend, Kernel, Work
 
-_TRIAL_SHAPE = (5, 1003)
 _TRIAL_TOLERANCE = 1e-4  # relative; ten times the documented bound, which both sides are held to
 
 
@@ -29,34 +24,15 @@ def _read(values: torch.Tensor) -> list[float]:
     return copy.tolist()
 
 
-def _trial_problem(loss: str, device: torch.device) -> Any:
-    """Make a small problem, without drawing a random number."""
-    rows, classes = _TRIAL_SHAPE
-    ramp = torch.arange(rows * classes, dtype=torch.float32, device=device).view(rows, classes)
-    logits = ramp.sin() * 3
-    if loss == "binary":
-        return BinaryProblem(logits, ramp.cos().abs(), BinaryOptions(reduce=True, divisor=2.0))
-    if loss == "distillation":
-        divergence = DistillationOptions(0.5, 0.0, 1.0, reduce=True, divisor=2.0)
-        return DistillationProblem(logits, ramp.cos(), divergence)
-    target = torch.arange(rows, device=device) * (classes // rows)
-    options = Options(-100, 0.0, 0.5, 0.0, 1.0, 0.0, 0.0, reduce=True, divisor=None)
-    return Problem(logits, target, None, options)
-
-
-def _try_out(backend: Backend, loss: str, device: torch.device) -> None:
-    """Compare one small step with the fallback's."""
-    problem, results = _trial_problem(loss, device), []
-    for each in (backend, FallbackBackend()):
-        grad = torch.full_like(problem.logits, torch.nan)
-        total = grad.new_full((), torch.nan)
-        state = grad.new_empty(state_size(problem)) if isinstance(problem, Problem) else None
-        each.run(Launch(Stage.STEP, problem, total, state, grad=grad))
-        results.append((total, grad))
-    errors = [(got - exact).norm() / exact.norm() for got, exact in zip(*results, strict=True)]
-    for what, error in zip(("loss", "gradient"), _read(torch.stack(errors)), strict=True):
+def _try_out(backend: Backend, work: Work) -> None:
+    """Compare a small piece of such work with the fallback's."""
+    pairs = zip(work.trial(backend), work.trial(FallbackBackend()), strict=True)
+    errors = _read(torch.stack([(got - exact).norm() / exact.norm() for got, exact in pairs]))
+    for error in errors:
         if not error <= _TRIAL_TOLERANCE:
-            raise KernelError(f"its {what} is off by a relative {error:.2g} in a small trial")
+            raise KernelError(
+                f"its {work.kernel} kernel is off by a relative {error:.2g} in a small trial"
+            )
 
 
 def _is_being_recorded(device: torch.device) -> bool:
@@ -80,7 +56,7 @@ class GuardedBackend(Backend):
 
     def __init__(self, device: torch.device, candidates: Callable[[], Iterator[Backend]]) -> None:
         self._device, self._candidates, self._lock = device, candidates, threading.Lock()
-        self._proven: set[tuple[Backend, str]] = set()  # with the name of a loss
+        self._proven: dict[str, Backend] = {}  # by the name of a kernel
         self._failed: set[Backend] = set()
         self._take_best()
 
@@ -94,45 +70,37 @@ class GuardedBackend(Backend):
     def describe(self) -> str:
         return self.current.describe()
 
-    def compile(self, plan: Any) -> Launcher:
-        chosen: tuple[Backend, Launcher] | None = None
+    def kernel(self, name: str) -> Kernel:
+        return self.run
 
-        def launch_guarded(launch: Launch) -> None:
-            nonlocal chosen
-            while True:
-                choice = chosen
-                if choice is None or choice[0] in self._failed:
-                    choice = chosen = self._choose(plan)
-                    if choice is None:
-                        return FallbackBackend().run(launch)
-                backend, launcher = choice
-                try:
-                    return launcher(launch)
-                except KernelError as error:
-                    self._give_up(backend, error)
+    def run(self, work: Work) -> None:
+        while True:
+            backend = self._proven.get(work.kernel)
+            if backend is None or backend in self._failed:
+                backend = self._choose(work)
+            try:
+                return backend.run(work)
+            except KernelError as error:
+                self._give_up(backend, error)
 
-        return launch_guarded
-
-    def _choose(self, plan: Any) -> tuple[Backend, Launcher] | None:
-        """Return the best backend for a plan, or None if its trial cannot run now."""
+    def _choose(self, work: Work) -> Backend:
+        """Return the best backend for such work, or for now the fallback if no trial can run."""
         # With no kernels at all, each walk through the candidates would warn of that again.
         only_fallback = isinstance(self.current, FallbackBackend)
         for backend in [self.current] if only_fallback else self._usable():
+            if backend.kernel(work.kernel) is None:
+                continue  # it still serves the other losses
             if isinstance(backend, FallbackBackend):
                 break
+            if _is_being_recorded(self._device):
+                return FallbackBackend()
             try:
-                launcher = backend.compile(plan)
-                if (backend, plan.loss) not in self._proven:
-                    if _is_being_recorded(self._device):
-                        return None
-                    _try_out(backend, plan.loss, self._device)
-                    self._proven.add((backend, plan.loss))
-                return backend, launcher
-            except BackendUnavailableError:
-                continue  # it has no kernel for this loss, and still serves the others
+                _try_out(backend, work)
+                break
             except KernelError as error:
                 self._give_up(backend, error)
-        return backend, backend.compile(plan)
+        self._proven[work.kernel] = backend
+        return backend
 
     def _give_up(self, backend: Backend, error: KernelError) -> None:
         with self._lock:

@@ -5,11 +5,8 @@ from __future__ import annotations
 import importlib
 from types import ModuleType
 
-from . import host, record
-
-
-class BackendUnavailableError(RuntimeError):
-    """Says why a backend cannot run on this machine."""
+from . import records
+from .interface import BackendUnavailableError
 
 
 def import_extension(name: str, why_not_built: str) -> ModuleType:
@@ -19,10 +16,7 @@ def import_extension(name: str, why_not_built: str) -> ModuleType:
         raise BackendUnavailableError(why_not_built) from error
     except ImportError as error:
         raise BackendUnavailableError(f"its extension module does not load: {error}") from error
-    if not host.IS_BUILT or (module.call_version, module.call_size) != (
-        record.VERSION,
-        record.SIZE,
-    ):
+    if (module.call_version, module.call_size) != (records.VERSION, records.SOFTMAX.layout.size):
         raise BackendUnavailableError(
             f"{module.__file__} was built from another version of rjm_fast; reinstall the package"
         )

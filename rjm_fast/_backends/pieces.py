@@ -1,39 +1,47 @@
-"""What the fallbacks of the binary and distillation losses share: they work a piece at a time."""
+"""Cuts logits into pieces, which bounds the temporaries of plain PyTorch."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-Piece = tuple[slice, ...]
+from .._losses.problem import Problem
 
 # A piece has a dozen temporaries. On a CPU they should fit the cache; elsewhere launches cost more.
-_CPU_ELEMENTS, _DEVICE_ELEMENTS = 1 << 17, 1 << 23
+_CPU_ELEMENTS, _DEVICE_ELEMENTS = 1 << 18, 1 << 24
 
 
-def pieces_of(logits: Tensor, whole_dim: int | None = None) -> Iterator[Piece]:
-    """Yield indices that cover the logits, and cut any dimension but `whole_dim`."""
+class Piece(NamedTuple):
+    """A block of whole rows. What it takes are views."""
+
+    of_rows: tuple[slice, ...]
+    of_logits: tuple[slice, ...]
+
+    def by_row(self, values: Tensor) -> Tensor:
+        return values[self.of_rows]
+
+    def by_class(self, values: Tensor) -> Tensor:
+        return values[self.of_logits]
+
+
+def pieces_of(problem: Problem) -> Iterator[Piece]:
+    """Yield pieces that cover the logits, cut first where the strides are largest."""
+    logits, has_classes = problem.logits, problem.loss.class_dim is not None
     budget = _CPU_ELEMENTS if logits.is_cpu else _DEVICE_ELEMENTS
-    dims = sorted(set(range(logits.dim())) - {whole_dim}, key=logits.stride, reverse=True)
+    row_dims = [dim for dim in range(logits.dim()) if dim != 1 or not has_classes]
 
-    def cut(piece: list[slice], elements: int, dims: list[int]) -> Iterator[Piece]:
+    def cut(index: list[slice], elements: int, dims: list[int]) -> Iterator[Piece]:
         if elements <= budget or not dims:
-            yield tuple(piece)
+            yield Piece(tuple(index[dim] for dim in row_dims), tuple(index))
             return
         size = logits.shape[dims[0]]
         step = max(1, budget // (elements // size))
         for start in range(0, size, step):
-            piece[dims[0]] = slice(start, start + step)
-            yield from cut([*piece], elements // size * step, dims[1:])
+            index[dims[0]] = slice(start, start + step)
+            yield from cut([*index], elements // size * step, dims[1:])
 
+    dims = sorted(row_dims, key=logits.stride, reverse=True)
     return cut([slice(None)] * logits.dim(), math.prod(logits.shape), dims)
-
-
-def divide(total: Tensor, divisor: float | Tensor) -> Tensor:
-    """Return a reduced loss, which is NaN for a divisor of 0."""
-    divisor = total.new_zeros(()) + divisor
-    empty = divisor == 0
-    return (total / divisor.masked_fill(empty, 1.0)).masked_fill(empty, torch.nan)

@@ -15,8 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import _backends, rjm_loss
-from .._backends.interface import Backend
-from .._backends.native import BackendUnavailableError
+from .._backends.interface import Backend, BackendUnavailableError
 from . import measurement, self_check
 from .arguments import positive_integer, usable_device
 

@@ -2,29 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .._backends.interface import Backend
-from .._core import checks
+from .._base import checks
+from .._base.checks import Tensors
+from .._base.layout import in_dtype
 from . import products
 
-Part = slice | Tensor | None  # some of the rows: adjacent ones, those of an index, or all
-MaybeTensor = TypeVar("MaybeTensor", bound=Tensor | None)
-
-STUDENT = ("input", "linear_weight", "linear_bias")
-TEACHER = ("teacher_input", "teacher_weight", "teacher_bias")
-
-
-def take(values: MaybeTensor, part: Part) -> MaybeTensor:
-    if part is None or values is None:
-        return values
-    if isinstance(part, slice):
-        return values[part]  # type: ignore[return-value]
-    return values.index_select(0, part)  # type: ignore[return-value]
+Names = tuple[str, str, str]  # of a layer's input, weight and bias among a call's tensors
+STUDENT: Names = ("input", "linear_weight", "linear_bias")
 
 
 def new_tensor(
@@ -40,38 +32,66 @@ class Layer(NamedTuple):
     hidden: Tensor  # (N, H)
     weight: Tensor  # (C, H)
     bias: Tensor | None
-    dtype: torch.dtype  # of the products, which autocast may have chosen
+    dtype: torch.dtype  # of the factors of its products, which autocast may have chosen
+    logits_dtype: torch.dtype  # that, or a wider one
+
+    @staticmethod
+    def of(
+        tensors: Tensors, names: Names, autocast_dtype: torch.dtype | None, in_float32: bool
+    ) -> Layer:
+        """Check a layer, and return it in the dtype in which ``F.linear`` would run."""
+        check_shapes(tensors, names)
+        _check_dtypes(tensors, names, autocast_dtype)
+        input_name, weight_name, bias_name = names
+        input = tensors[input_name]
+        if input.dim() != 2:
+            input = input.flatten(0, -2) if input.dim() > 2 else input.unsqueeze(0)
+        dtype = input.dtype if input.dtype is torch.float64 else autocast_dtype or input.dtype
+        logits_dtype = torch.float32 if in_float32 and dtype.itemsize == 2 else dtype
+        return Layer(input, tensors[weight_name], tensors.get(bias_name), dtype, logits_dtype)
 
     def cast(self, backend: Backend) -> Layer:
         """Return the layer with its parameters in the dtype of the products."""
-        hidden, weight, bias, dtype = self
-        if weight.dtype is dtype and (bias is None or bias.dtype is dtype):
-            return self
-        if weight.dtype is not dtype:
-            weight = backend.empty_like(weight, dtype).copy_(weight)
-        return Layer(hidden, weight, None if bias is None else bias.to(dtype), dtype)
+        weight = self.weight
+        if weight.dtype is not self.dtype:
+            weight = backend.empty_like(weight, self.dtype).copy_(weight)
+        return self._replace(weight=weight, bias=in_dtype(self.bias, self.dtype))
 
-    def rows(self, part: Part) -> Tensor:
-        hidden = self.hidden if part is None else take(self.hidden, part)
-        return hidden if hidden.dtype is self.dtype else hidden.to(self.dtype)
+    def pitch(self, classes: int) -> int:
+        return products.pitch_of(classes, self.logits_dtype, self.weight.device)
 
     def new_buffer(self, rows: int, backend: Backend | None) -> Tensor:
-        pitch = products.pitch_of(self.weight.shape[0], self.dtype, self.weight.device)
-        return new_tensor((rows, pitch), self.dtype, self.weight, backend)
+        """Allocate for the logits of so many rows."""
+        shape = rows, self.pitch(self.weight.shape[0])
+        return new_tensor(shape, self.logits_dtype, self.weight, backend)
 
-    def logits_of(self, hidden: Tensor, buffer: Tensor, start: int = 0) -> Tensor:
-        """Write the logits of some `rows` into a buffer, from one of its rows on."""
+    def write_logits(self, hidden: Tensor, buffer: Tensor, start: int = 0) -> Tensor:
+        """Write the logits of some hidden states into a buffer, from one of its rows on."""
         rows, classes = hidden.shape[0], self.weight.shape[0]
         if buffer.shape != (rows, classes):
             buffer = buffer[start : start + rows, :classes]
         products.write_logits(buffer, hidden, self.weight, self.bias)
         return buffer
 
+    def all_logits(self) -> Tensor:
+        """Return them whole, by operations that autograd differentiates."""
+        if self.logits_dtype is self.dtype:
+            return F.linear(self.hidden, self.weight, self.bias)
+        hidden, weight, bias = (
+            in_dtype(in_dtype(factor, self.dtype), self.logits_dtype)
+            for factor in (self.hidden, self.weight, self.bias)
+        )
+        assert hidden is not None and weight is not None
+        device_type = "cpu" if hidden.is_meta else hidden.device.type
+        with torch.autocast(device_type, enabled=False):
+            return F.linear(hidden, weight, bias)
 
-def check_layer_shapes(tensors: Mapping[str, Tensor], names: tuple[str, str, str]) -> None:
+
+def check_shapes(tensors: Tensors, names: Names) -> None:
     input_name, weight_name, bias_name = names
     input, weight, bias = tensors[input_name], tensors[weight_name], tensors.get(bias_name)
-    given, shape, device = input.shape, weight.shape, input.device
+    given, shape, device = input.shape, weight.shape, tensors["input"].device
+    checks.check_device(input_name, input, device)
     checks.check_device(weight_name, weight, device)
     if not given or len(shape) != 2 or shape[1] != given[-1]:
         raise ValueError(
@@ -84,10 +104,7 @@ def check_layer_shapes(tensors: Mapping[str, Tensor], names: tuple[str, str, str
             raise ValueError(f"{bias_name} must have shape ({shape[0]},), got {tuple(bias.shape)}")
 
 
-def check_layer(
-    tensors: Mapping[str, Tensor], names: tuple[str, str, str], autocast_dtype: torch.dtype | None
-) -> None:
-    check_layer_shapes(tensors, names)
+def _check_dtypes(tensors: Tensors, names: Names, autocast_dtype: torch.dtype | None) -> None:
     given = [name for name in names if name in tensors]
     for name in given:
         checks.check_float(name, tensors[name])
@@ -98,14 +115,3 @@ def check_layer(
             f"{' and '.join(given)} must have one dtype outside autocast, got "
             + " and ".join([str(dtype) for dtype in dtypes])
         )
-
-
-def as_layer(
-    tensors: Mapping[str, Tensor], names: tuple[str, str, str], autocast_dtype: torch.dtype | None
-) -> Layer:
-    """Return the layer of checked tensors, in the dtype in which ``F.linear`` would run."""
-    input, weight, bias = tensors[names[0]], tensors[names[1]], tensors.get(names[2])
-    dims, dtype = input.dim(), input.dtype
-    if dims != 2:
-        input = input.flatten(0, -2) if dims > 2 else input.unsqueeze(0)
-    return Layer(input, weight, bias, dtype if dtype is torch.float64 else autocast_dtype or dtype)

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._core import compat
+from .._base import compat
 
 Compute = Callable[[Tensor, Tensor, "Tensor | None"], Any]  # of the input, weight and bias
 

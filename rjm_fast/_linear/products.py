@@ -17,7 +17,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._core import compat
+from .._base import compat
 
 _DEVICE_TILE_BYTES = 128 << 20
 _CPU_TILE_BYTES = 2 << 20  # a tile is used while it is still in cache

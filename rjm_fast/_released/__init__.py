@@ -1,5 +1,5 @@
 """Keeps what users stored with an earlier release loadable."""
 
-from . import operators
+from . import modules, operators
 
-__all__ = ["operators"]
+__all__ = ["modules", "operators"]

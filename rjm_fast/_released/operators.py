@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._backends.interface import Options
-from .._core.autograd import SOFTMAX
-from .._linear import ops as head
-from .._linear.chunks import Settings
+from .._functional import calls
+from .._losses.loss import Extras
+from .._ops.form import Call
+from .._ops.options import TABLE
+from .._ops.schema import names_in
 
 _PROBLEM = (
     "Tensor target, Tensor? weight, Tensor q, Tensor ce_weight, Tensor? divisor, "
@@ -31,20 +32,16 @@ _RENAMED = {
     "with_stats": "stats",
 }
 _NO_EXTRAS = {"entropy": False, "row_loss": False}
-_DEFAULTS: dict[str, Any] = {
-    "ignore_index": -100,
-    "label_smoothing": 0.0,
-    "q": 0.5,
-    "ce_weight": 0.0,
-    "logit_scale": 1.0,
-    "softcap": 0.0,
-    "z_loss": 0.0,
+_HEADS = {
+    "rjm": calls.LINEAR_RJM,
+    "log_prob": calls.LINEAR_LOG_PROB,
+    "distillation": calls.LINEAR_DISTILLATION,
 }
+_FLAGGED = ("input", "linear_weight", "linear_bias", "logits")  # by the list `wanted`
 
 
 def _define(name: str, arguments: str, results: str, current: Callable[..., Any]) -> None:
-    names = [each.split()[1].partition("=")[0] for each in arguments.split(", ")]
-    names = [_RENAMED.get(name, name) for name in names]
+    names = [_RENAMED.get(name, name) for name in names_in(arguments)]
     torch.library.define(f"rjm_fast::{name}", f"({arguments}) -> {results}")
     torch.library.impl(
         f"rjm_fast::{name}",
@@ -57,22 +54,42 @@ def _define(name: str, arguments: str, results: str, current: Callable[..., Any]
 
 
 def _loss(**named: Any) -> tuple[Tensor, ...]:
-    loss, state, nll, prediction, *_ = SOFTMAX.operators.forward(
+    loss, state, nll, prediction, *_ = calls.RJM.operators.forward.plain(
         **named, **_NO_EXTRAS, may_guess=False
     )
     return loss, state, nll, prediction.long()
 
 
+def _head(**named: Any) -> tuple[Tensor, ...]:
+    """One operator for every head, which with a grad_output was its backward pass."""
+    fused = _HEADS[named["row_loss_kind"]]
+    form, operators = fused.form, fused.operators
+    tensors = {x: named[x] for x in names_in(form.tensors) if named.get(x) is not None}
+    flagged = [name for name, flag in zip(_FLAGGED, named["wanted"], strict=True) if flag]
+    options = {name: named.get(name) for name in names_in(form.settings)}
+    options |= {
+        "reduce": named["reduce"],
+        "normalizer": named["divisor"],
+        "keep": " ".join(flagged),
+    }
+    for name in form.loss.options:
+        choices = named.get(f"{name}_tensor"), named.get(name), TABLE[name].default
+        options[name] = next((value for value in choices if value is not None), None)
+    call = Call(options, named["backend"])
+    if named["grad_output"] is not None:
+        raise RuntimeError(
+            "this program holds a head's backward pass as an earlier rjm_fast recorded it, which "
+            "torch.export never does; record it again"
+        )
+    extras = {name: named[name] for name in Extras._fields}
+    outputs = operators.forward(form, call, tensors, **extras)
+    kept = dict(zip(form.kept_tensors, outputs[6:], strict=True))
+    return *outputs[:6], *(kept[name] for name in _FLAGGED)
+
+
 def _linear_loss_v2(**named: Any) -> tuple[Tensor, ...]:
-    names = "input", "linear_weight", "linear_bias", "target", "weight", "sample_weight"
-    tensors = {name: named[name] for name in names if named[name] is not None}
-    values = _DEFAULTS | {name: named[name] for name in _DEFAULTS if named.get(name) is not None}
-    options = Options(reduce=named["reduce"], divisor=named["divisor"], **values)
-    settings = Settings(named["dtype"], *(named[name] for name in Settings._fields[1:]))
-    own = {name: named[name] for name in ("stats", "entropy", "row_loss", "grad_output")}
-    loss, divisor, *rest, _ = head.call(
-        tensors, options, settings, wanted=[*named["wanted"], False], **own
-    )
+    named |= {"wanted": [*named["wanted"], False], "autocast_dtype": named["dtype"]}
+    loss, divisor, *rest, _ = _head(**named, row_loss_kind="rjm")
     return loss, *rest[:4], divisor, *rest[4:]
 
 
@@ -91,7 +108,7 @@ _define(
     "gradient",
     f"Tensor logits, {_PROBLEM}, Tensor state, Tensor prediction, Tensor upstream, str backend",
     "Tensor",
-    SOFTMAX.operators.backward,
+    calls.RJM.operators.backward.plain,
 )
 _define(
     "linear_loss",
@@ -112,3 +129,23 @@ _define(
     f"({', '.join(['Tensor'] * 9)})",
     _linear_loss_v2,
 )
+for _name in ("head", "syncing_head"):
+    _define(
+        _name,
+        "Tensor input, Tensor linear_weight, Tensor? linear_bias, Tensor? target, Tensor? weight, "
+        "Tensor? teacher_input, Tensor? teacher_weight, Tensor? teacher_bias, Tensor? mask, "
+        "Tensor? sample_weight, Tensor? divisor, bool reduce, ScalarType? autocast_dtype, "
+        "int? max_scratch_bytes, bool skip_ignored, bool predict_ignored, str backend, bool stats, "
+        "bool entropy, bool row_loss, bool[] wanted, Tensor? grad_output, "
+        "Tensor? entropy_grad_output, Tensor? logits_gradient, str row_loss_kind, Tensor? q=None, "
+        "float jsd_beta=0., float temperature=1., float logit_scale=1., float softcap=0., "
+        "float teacher_logit_scale=1., float teacher_softcap=0., int ignore_index=-100, "
+        "float label_smoothing=0., Tensor? ce_weight=None, float z_loss=0., "
+        "Tensor? jsd_beta_tensor=None, Tensor? temperature_tensor=None, "
+        "Tensor? logit_scale_tensor=None, Tensor? softcap_tensor=None, "
+        "Tensor? teacher_logit_scale_tensor=None, Tensor? teacher_softcap_tensor=None, "
+        "Tensor? ignore_index_tensor=None, Tensor? label_smoothing_tensor=None, "
+        "Tensor? z_loss_tensor=None",
+        f"({', '.join(['Tensor'] * 10)})",
+        _head,
+    )

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._core import compat
+from .._base import compat
 from .._linear.module_access import is_plain_linear
 from ._hooked import through_hooks
 from ._product import Compute, Logits, Product

@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .._core import compat
+from .._base import compat
 from .._linear.module_access import is_plain_linear
 from ._attributes import assigned
 from ._product import Compute, Logits, Product, logits_dtype

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._core import compat
+from .._base import compat
 from ._attributes import assigned
 from ._head import classes_of, head_of, logits_of, run_head, warn_of_logits
 from ._hooked import no_linear_layer, replace_in

@@ -17,11 +17,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
-from .._backends import counting
-from .._binary import binary_rjm_loss_with_logits
-from .._core import options as table
-from .._functional import rjm_loss
-from .._linear.functional import linear_rjm_loss
+from .._base.checks import describe
+from .._functional import binary_rjm_loss_with_logits, linear_rjm_loss, rjm_loss
+from .._losses import counting
+from .._ops import options as table
 from ._attributes import assigned
 from ._head import head_of
 from ._hooked import replace_in
@@ -51,7 +50,7 @@ def given_options(arguments: Mapping[str, Any]) -> dict[str, Any]:
         )
     table.check_values(given)
     if not isinstance(given.get("weight", torch.empty(0)), Tensor):
-        raise TypeError(f"weight must be a tensor, got {table.describe(given['weight'])}")
+        raise TypeError(f"weight must be a tensor, got {describe(given['weight'])}")
     if not isinstance(arguments["keep_logits"], (bool, type(None))):
         raise TypeError(f"keep_logits must be True or False, got {arguments['keep_logits']!r}")
     return given  # not the checked values, so that a tensor can be scheduled
@@ -258,7 +257,8 @@ class Interceptor(TorchFunctionMode):
             self.watch.add_loss(self.loss)
         if self.share is None and count is not None:
             moved, real = _on(self.loss.device, options), exact_dtype(self.loss.device)
-            own = counting.denominator(moved["target"], moved["weight"], IGNORED, real)
+            weight = None if self.multi_label else moved["weight"]
+            own = counting.shares(moved["target"], weight, IGNORED, real).sum()
             self.share = (own / moved["normalizer"]).clamp(min=2.0**-40).to(self.loss)
         self.share = 1 if self.share is None else self.share
         return self.loss / self.share  # the model's whole loss gets multiplied by it

@@ -14,8 +14,8 @@ from transformers import PreTrainedModel
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from .._backends import counting
-from .._core import compat
+from .._base import compat
+from .._losses import counting
 from . import _loss
 from ._attributes import assign
 from ._targets import IGNORED, UNMATCHED, Labels, masked

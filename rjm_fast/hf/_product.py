@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._core import compat
+from .._base import compat
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:

@@ -6,7 +6,7 @@ from typing import Any
 from packaging.version import Version
 from torch import Tensor, nn
 
-from .._core import compat
+from .._base import compat
 from ._sample_weight import LENGTHS
 from ._targets import IGNORED, masked
 

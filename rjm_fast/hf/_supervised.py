@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._core.options import COUNTED_STATS
+from .._ops.options import COUNTED_STATS
 from . import _ranks, _sample_weight
 from ._attributes import assigned
 from ._guard import Base, Step, guarded_step, inner_model, own_loss

@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._backends import counting
-from .._core.options import describe
+from .._base.checks import describe
+from .._losses import counting
 
 IGNORED = -100  # in Transformers
 _ALL, _AFTER_FIRST, _SHIFT_LABELS = range(3)  # the entries of a count

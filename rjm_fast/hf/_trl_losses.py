@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._core import compat
+from .._base import compat
 from .._distillation import distillation_loss
-from .._linear.distillation import distill
-from .._linear.log_prob import score_targets
-from .._log_prob import log_prob_and_entropy
+from .._functional import log_prob_and_entropy
+from .._functional.distillation import distill
+from .._functional.log_prob import score_targets
 from ._head import logits_of, run_head, warn_of_logits
 from ._product import Logits, Product, Shard
 

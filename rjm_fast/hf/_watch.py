@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._core import compat
+from .._base import compat
 
 INTERCEPTED = "_rjm_fast_intercepted"  # an attribute of a model, while the interceptor runs it
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.checks import check_float, check_tensor
-from .._core.options import check_number, describe, non_negative
+from .._base.checks import check_float, check_tensor, describe
+from .._ops.options import check_number, non_negative
 
 
 def check_count(name: str, value: Any) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Literal, NamedTuple
 
-from .._core.options import check_number
+from .._ops.options import check_number
 
 _STEEPEST_RJM_PROBABILITY = 1 / 3  # where sqrt(p) * (1 - p) peaks
 

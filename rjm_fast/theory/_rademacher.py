@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from .._core.options import describe
+from .._base.checks import describe
 from ._arguments import as_sample_rows, check_count
 from ._network import CONVOLUTIONAL_LAYERS, DENSE_LAYERS, read_network
 

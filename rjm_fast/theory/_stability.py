@@ -7,7 +7,8 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from .._core.options import describe, non_negative
+from .._base.checks import describe
+from .._ops.options import non_negative
 from ._arguments import check_count, check_fraction, check_loss_constant
 
 

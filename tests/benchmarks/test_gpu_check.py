@@ -57,7 +57,6 @@ def test_on_a_gpu_the_verdict_comes_first_and_timings_run_alone(tmp_path):
         for part in gpu_check.stages("cuda", tmp_path).values()
     )
     assert first == [
-        ["build-host"],
         ["tests-triton", "build-cuda"],
         ["tests-cuda"],
         ["warm-logits", "warm-head"],
@@ -121,9 +120,9 @@ def own_backends(monkeypatch):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_only_settings_whose_whole_gradient_is_right_are_ranked(dtype, own_backends):
     class TargetsOnly(CpuBackend):
-        def compile(self, plan):
-            launcher = super().compile(plan)
-            return lambda launch: (launcher(launch), launch.grad.clamp_(max=0))
+        def run(self, launch):
+            super().run(launch)
+            launch.grad.clamp_(max=0)
 
     backends = {"partial": TargetsOnly, "good": CpuBackend}
     runs = tuning.measure(Case(LOSS, (8, 50257), dtype=dtype), CPU, backends)

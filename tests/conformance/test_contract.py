@@ -5,8 +5,11 @@ import math
 import pytest
 import torch
 
-from rjm_fast._backends.interface import Extras, Options, Problem, real_dtype
+from rjm_fast._base.layout import real_dtype
+from rjm_fast._losses.loss import Extras
 
+from .. import problems
+from ..problems import run_backward, run_forward, run_step
 from ..reference import assert_close, expect
 from ..samples import MAIN_SHAPES, OPTIONS, make_case
 from ..subjects.subject import assert_same
@@ -20,11 +23,8 @@ def case(kernel, shape, options=None, dtype=torch.float32):
 
 
 def problem_of(logits, target, weight=None, sample_weight=None, reduction="mean", **given):
-    numbers = {"label_smoothing": 0.0, "q": 0.5, "ce_weight": 0.0, "logit_scale": 1.0}
-    numbers |= {"ignore_index": -100, "softcap": 0.0, "z_loss": 0.0, **given}
-    divisor = None if reduction == "mean" else 1.0
-    options = Options(reduce=reduction != "none", divisor=divisor, **numbers)
-    return Problem(logits, target, weight, options, sample_weight)
+    reduce, divisor = reduction != "none", None if reduction == "mean" else 1.0
+    return problems.problem_of(logits, target, weight, sample_weight, reduce, divisor, **given)
 
 
 def check_stages(kernel, logits, target, **options):
@@ -32,12 +32,12 @@ def check_stages(kernel, logits, target, **options):
     problem = problem_of(logits, target, **options)
     expected = expect(logits, target, 24.0, **options)
     grad, again = torch.full_like(logits, torch.nan), torch.full_like(logits, torch.nan)
-    step = kernel.backend.step(problem, grad, 24.0)
+    step = run_step(kernel.backend, problem, grad, 24.0)
     assert_close(step.loss, expected.loss, "loss")
     assert_close(grad, expected.grad, "gradient")
 
-    result = kernel.backend.forward(problem)
-    kernel.backend.backward(problem, result.state, result.prediction, again, 24.0)
+    result = run_forward(kernel.backend, problem)
+    run_backward(kernel.backend, problem, result.state, result.prediction, again, 24.0)
     assert_same(result.loss, step.loss)
     assert_same(again, grad)
     return problem, expected
@@ -67,7 +67,7 @@ def test_sample_weights_and_every_extra(kernel, shape, name, dtype):
     weights = weights_with_zeros(logits)
     problem, expected = check_stages(kernel, logits, target, sample_weight=weights, **options)
     grad = torch.full_like(logits, torch.nan)
-    result = kernel.backend.step(problem, grad, 24.0, EVERY_EXTRA)
+    result = run_step(kernel.backend, problem, grad, 24.0, EVERY_EXTRA)
     assert_close(result.loss, expected.loss, "loss")
     assert_close(grad, expected.grad, "gradient")
     assert_close(result.nll, expected.nll, "nll")
@@ -96,7 +96,7 @@ def test_entropy_of_confident_rows_with_masked_classes(kernel, shape):
     logits[1:, -1] += 27
     target[target >= 0] = shape[1] - 1
     target.view(-1)[0] = 1
-    result = kernel.backend.forward(problem_of(logits, target), EVERY_EXTRA)
+    result = run_forward(kernel.backend, problem_of(logits, target), EVERY_EXTRA)
     expected = expect(logits, target).entropy
     assert_close(result.entropy[:1], expected[:1], "with a masked target")
     assert_close(result.entropy[1:], expected[1:], "confident")
@@ -127,14 +127,14 @@ def test_a_guess_changes_no_bit(kernel, shape, dtype):
     problem = problem_of(logits, target)
     grad_output, wrong = torch.tensor(0.3, device=kernel.device), 1.75
     right, missed = torch.empty_like(logits), torch.empty_like(logits)
-    kernel.backend.step(problem, right, grad_output)
-    state = kernel.backend.step(problem, missed, wrong).state
-    kernel.backend.backward(problem, state, None, missed, grad_output, wrong)
+    run_step(kernel.backend, problem, right, grad_output)
+    state = run_step(kernel.backend, problem, missed, wrong).state
+    run_backward(kernel.backend, problem, state, None, missed, grad_output, wrong)
     assert_same(missed, right)
 
     if kernel.name != "torch":  # which cannot branch on a device's value
         kept = torch.full_like(logits, 5)
-        kernel.backend.backward(problem, state, None, kept, grad_output.fill_(wrong), wrong)
+        run_backward(kernel.backend, problem, state, None, kept, grad_output.fill_(wrong), wrong)
         assert (kept == 5).all()
 
 
@@ -142,11 +142,11 @@ def test_a_guess_changes_no_bit(kernel, shape, dtype):
 def test_backward_stays_in_bounds_if_the_targets_have_changed(kernel, shape):
     logits, target, options = case(kernel, shape, OPTIONS["everything"])
     problem, expected = problem_of(logits, target, **options), expect(logits, target, **options)
-    state, grad = kernel.backend.forward(problem).state, torch.empty_like(logits)
+    state, grad = run_forward(kernel.backend, problem).state, torch.empty_like(logits)
     target.view(-1)[:2] = torch.tensor([2**31 + shape[1], -7])
     if kernel.device == "cpu":
         with pytest.raises(IndexError, match="out of bounds"):
-            kernel.backend.backward(problem, state, None, grad, 1.0)
+            run_backward(kernel.backend, problem, state, None, grad, 1.0)
     else:
-        kernel.backend.backward(problem, state, None, grad, 1.0)
+        run_backward(kernel.backend, problem, state, None, grad, 1.0)
         assert_close(grad[-1], expected.grad[-1])

@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from rjm_fast._backends.interface import NO_EXTRAS, new_result
-
+from ..problems import run_step
 from ..reference import assert_close, expect
 from ..samples import DTYPES, LAYOUTS, OPTIONS, make_case
 from ..subjects import cpu
@@ -29,8 +28,8 @@ def test_each_count_of_few_classes(kernel):
 def test_few_classes_give_the_bits_of_the_tiles(kernel):
     logits, target, _ = make_case((ROWS, 13))
     problem, grad, tiled = problem_of(logits, target), *torch.empty(2, ROWS, 13)
-    loss = kernel.backend.step(problem, grad).loss
-    assert_same(kernel.backend.step(problem, tiled, 1.0, EVERY_EXTRA).loss, loss)
+    loss = run_step(kernel.backend, problem, grad).loss
+    assert_same(run_step(kernel.backend, problem, tiled, 1.0, EVERY_EXTRA).loss, loss)
     assert_same(tiled, grad)
 
 
@@ -63,7 +62,6 @@ def test_long_rows_whose_classes_lie_apart(kernel, shape, dtype, name):
 def test_a_step_needs_no_state(kernel, shape, name):
     logits, target, _ = make_case(shape, options=OPTIONS[name])
     problem, grad, stateless = problem_of(logits, target), *torch.empty(2, *shape)
-    result = new_result(problem, NO_EXTRAS, with_state=False)
-    kernel.backend.step(problem, stateless, 3.0, out=result)
-    assert_same(result.loss, kernel.backend.step(problem, grad, 3.0).loss)
+    result = run_step(kernel.backend, problem, stateless, 3.0, with_state=False)
+    assert_same(result.loss, run_step(kernel.backend, problem, grad, 3.0).loss)
     assert_same(stateless, grad)

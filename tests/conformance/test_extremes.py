@@ -6,9 +6,10 @@ import torch.nn.functional as F
 
 import rjm_fast
 from rjm_fast._backends import row_math
-from rjm_fast._backends.interface import RowSums
+from rjm_fast._backends.row_math import RowSums
+from rjm_fast._vocab_parallel.backend import sum_rows
 
-from ..problems import problem_of
+from ..problems import problem_of, run_backward
 from ..reference import assert_close, expect
 from ..samples import DTYPES, MAIN_SHAPES, OPTIONS, make_case
 from ..subjects.subject import assert_same
@@ -78,12 +79,14 @@ def test_the_top_class_keeps_its_gradient_across_shards(kernel, weighted):
                    class_start=part.start, **options)
         for part in (slice(0, 7), slice(7, 300), slice(300, 600))
     ]  # fmt: skip
-    sums = RowSums(*torch.stack([kernel.backend.sums(shard)[0] for shard in shards], 1))
+    sums = RowSums(
+        *torch.stack([sum_rows(kernel.backend, shard, with_moment=False)[0] for shard in shards], 1)
+    )
     whole = row_math.combine_shards(sums, torch.ones_like(sums.top, dtype=torch.bool), shards[0])
     state = torch.cat([row_math.finish_rows(whole, shards[0]).state.view(-1), logits.new_ones(1)])
     grads = [torch.empty_like(shard.logits) for shard in shards]
     for shard, grad in zip(shards, grads, strict=True):
-        kernel.backend.backward(shard, state, None, grad, 1.0)
+        run_backward(kernel.backend, shard, state, None, grad, 1.0)
     expected = expect(logits, target, weight=weight, label_smoothing=0.1, reduction="sum")
     assert_close(torch.cat(grads, 1), expected.grad)
 

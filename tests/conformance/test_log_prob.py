@@ -5,11 +5,12 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import rjm_fast
-from rjm_fast._backends import record
-from rjm_fast._backends.interface import Extras, Launch, Stage, new_result
-from rjm_fast._log_prob import log_prob_options
+from rjm_fast._backends import records
+from rjm_fast._backends.interface import Stage
+from rjm_fast._losses.loss import Extras
+from rjm_fast._losses.rjm import cross_entropy_times
 
-from ..problems import problem_of
+from ..problems import problem_of, reweighted, run_backward, run_forward, run_step
 from ..reference import assert_close
 from ..samples import LAYOUTS, MAIN_SHAPES, SHORT_ROWS, make_case
 from ..subjects.subject import assert_same
@@ -92,14 +93,16 @@ def test_masked_classes_in_each_dtype(kernel, shape, dtype, softcap):
 def test_the_single_step_in_place_has_the_bits_of_two_passes(kernel, shape):
     """A head differentiates its chunks this way."""
     logits, target, _ = make_case(shape, device=kernel.device)
-    options = log_prob_options(-100, 0.7, None).for_kernels()
-    problem = problem_of(logits, target, **options._asdict())
+    options = {"logit_scale": 0.7, "differentiable_entropy": True, **cross_entropy_times(-1)}
+    problem = problem_of(logits, target, reduce=False, divisor=1.0, **options)
     of_log_prob, of_entropy = torch.randn(2, *target.shape, device=kernel.device)
-    scales = {"grad_output": of_log_prob, "entropy_grad_output": of_entropy}
-    first, grad = kernel.backend.forward(problem, Extras(entropy=True)), torch.empty_like(logits)
-    kernel.backend.run(Launch(Stage.BACKWARD, problem, state=first.state, grad=grad, **scales))
-    second = new_result(problem, Extras(entropy=True))
-    kernel.backend.run(Launch(Stage.STEP, problem, *second, grad=logits, **scales))
+    first, grad = (
+        run_forward(kernel.backend, problem, Extras(entropy=True)),
+        torch.empty_like(logits),
+    )
+    problem = reweighted(problem, grad_entropy=of_entropy)
+    run_backward(kernel.backend, problem, first.state, None, grad, of_log_prob)
+    second = run_step(kernel.backend, problem, logits, of_log_prob, Extras(entropy=True))
     assert_same((second.loss, second.entropy, logits), (first.loss, first.entropy, grad))
 
 
@@ -134,14 +137,15 @@ def test_routes(backend, wrap):
 
 @pytest.mark.parametrize("wrap", [lambda function: function, compiled], ids=["eager", "compiled"])
 def test_an_unused_entropy_never_reaches_the_backward_kernel(monkeypatch, wrap):
-    launches, fields_of = [], record.fields_of
-    monkeypatch.setattr(record, "fields_of", lambda x: launches.append(x) or fields_of(x))
-    logits, target = tokens((6, 11))
+    launches, (layout, fields_of) = [], records.SOFTMAX
+    watched = records.Record(layout, lambda x: launches.append(x) or fields_of(x))
+    monkeypatch.setattr(records, "SOFTMAX", watched)
+    logits, target = tokens((6, 131))  # enough classes that forward keeps a state
     for index in (0, 1):
         total = wrap(lambda z, k=index: rjm_fast.log_prob_and_entropy(z, target)[k].sum())
         total(logits.requires_grad_()).backward()
     assert [x.stage for x in launches] == [Stage.FORWARD, Stage.BACKWARD] * 2
-    assert [x.entropy_grad_output is not None for x in launches[1::2]] == [False, True]
+    assert [x.problem.weighting.grad_entropy is not None for x in launches[1::2]] == [False, True]
 
 
 def by_formula(logits, target, **options):

@@ -7,9 +7,8 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import rjm_fast
-from rjm_fast._core import checks
-from rjm_fast._core.autograd import SOFTMAX
-from rjm_fast._core.options import for_kernels
+from rjm_fast._functional.calls import RJM
+from rjm_fast._ops.options import TABLE, checked
 
 from ..reference import assert_close, expect
 from ..samples import LAYOUTS, OPTIONS, make_case
@@ -37,16 +36,20 @@ def compile_whole(function, **settings):
 @pytest.mark.hardware
 def test_opcheck(backend, name):
     logits, target, options = make_case((3, 5, 2), torch.float32, OPTIONS[name], backend.device)
-    weights = options.pop("weight", None), torch.rand(3, 2, device=backend.device)
-    tensors = checks.name_tensors(LAYOUTS["classes_last"](logits), target, *weights)
-    operators, checked = SOFTMAX.operators, for_kernels(options)
-    named = operators.forward_schema.arguments(tensors, checked) | {"backend": backend.name}
+    tensors = {"input": LAYOUTS["classes_last"](logits), "target": target}
+    tensors["weight"] = options.pop("weight", None)
+    tensors["sample_weight"] = torch.rand(3, 2, device=backend.device)
+    values = {name: TABLE[name].default for name in RJM.form.loss.options}
+    options = checked(**{"reduction": "mean", **values, **options})
+    forward, backward = RJM.operators.forward, RJM.operators.backward
     flags = dict.fromkeys(("stats", "entropy", "row_loss", "may_guess"), True)
-    loss, state, _, pivots, *_ = operators.forward(**named, **flags)
+    named = forward.schema.arguments(tensors, options, {"backend": backend.name, **flags})
+    loss, state, _, pivots, *_ = forward.plain(**named)
     saved = {"state": state, "pivots": pivots, "grad_output": torch.rand_like(loss)}
-    torch.library.opcheck(operators.backward, (), named | saved)
+    given = backward.schema.arguments(tensors, options, {"backend": backend.name, **saved})
+    torch.library.opcheck(backward.plain, (), given)
     named["input"].requires_grad_()
-    torch.library.opcheck(operators.forward, (), named | flags)
+    torch.library.opcheck(forward.plain, (), named)
 
 
 @torch._dynamo.config.patch(error_on_recompile=True)

@@ -8,8 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rjm_fast._backends import row_math
-from rjm_fast._backends.interface import Options, Problem, RowSums
+from rjm_fast._backends.row_math import RowSums
+from rjm_fast._losses.loss import Extras
+from rjm_fast._losses.rjm import Rjm
+from rjm_fast._vocab_parallel.backend import sum_rows
 
+from ..problems import problem_of, run_backward, run_step
 from ..reference import assert_close, expect
 from ..samples import DTYPES, EDGE_SHAPES, LAYOUTS, MAIN_SHAPES, OPTIONS, make_case
 from ..subjects.subject import assert_same
@@ -81,9 +85,11 @@ def test_kernels_read_options_from_tensors(kernel, shape):
     # The public functions turn CPU tensors into numbers, so this goes to the backend itself.
     logits, target, _ = make_case((*shape[:2], math.prod(shape[2:])), device=kernel.device)
     q, ce_weight, divisor, grad_output = torch.tensor([0.25, 0.125, 11, 3], device=kernel.device)
-    options = Options(-100, 0.1, q, ce_weight, 1.0, 0.0, 0.0, True, divisor)
+    problem = problem_of(
+        logits, target, divisor=divisor, label_smoothing=0.1, q=q, ce_weight=ce_weight
+    )
     grad = torch.empty_like(logits)
-    result = kernel.backend.step(Problem(logits, target, None, options), grad, grad_output)
+    result = run_step(kernel.backend, problem, grad, grad_output)
     expected = expect(logits, target, 3, label_smoothing=0.1, q=q, ce_weight=0.125, normalizer=11)
     assert_close(result.loss, expected.loss)
     assert_close(grad, expected.grad)
@@ -130,35 +136,27 @@ def test_sums_of_a_shard(kernel, shape, name):
     options = {**options, "weight": weight * inside, "reduction": "none"}
     expected = expect(whole, target, **options)
 
-    numbers = [options.get(key, default) for key, default in _SHARD_DEFAULTS.items()]
-    local = Problem(
+    local = problem_of(
         whole[:, part],
         target[:, part] if target.is_floating_point() else target,
         weight[part].clone(),
-        Options(-100, *numbers, False, 1.0, class_start=3, class_total=classes),
+        reduce=False,
+        divisor=1.0,
+        class_start=3,
+        class_total=classes,
+        **{key: options[key] for key in Rjm.options if key in options},
     )
-    sums, prediction = kernel.backend.sums(local, with_moment=True)
-    rows = row_math.finish_rows(RowSums(*sums), local)
-    if not target.is_floating_point():
-        rows = row_math.mask_rows(rows, target.view(-1), classes, -100)
+    sums, prediction = sum_rows(kernel.backend, local, with_moment=True)
+    result = local.new_result(Extras(entropy=True), local.rows(), with_state=True)
+    row_math.write_result(row_math.finish_rows(RowSums(*sums), local), local, result)
     assert torch.equal(prediction.cpu(), expected.prediction)
-    assert_close(rows.loss.view(expected.loss.shape), expected.loss)
-    assert_close(rows.entropy.view(expected.loss.shape), expected.entropy)
+    assert_close(result.loss, expected.loss)
+    assert_close(result.entropy, expected.entropy)
 
-    state = torch.cat([rows.state.view(-1), sums.new_ones(1)])
     grad = torch.full_like(local.logits, torch.nan)
-    kernel.backend.backward(local, state, prediction, grad, 1.0)
+    run_backward(kernel.backend, local, result.state, prediction, grad, 1.0)
     assert_close(grad, expected.grad[:, part])
 
-
-_SHARD_DEFAULTS = {
-    "label_smoothing": 0.0,
-    "q": 0.5,
-    "ce_weight": 0.0,
-    "logit_scale": 1.0,
-    "softcap": 0.0,
-    "z_loss": 0.0,
-}
 
 _drawn_options = st.fixed_dictionaries(
     {},
@@ -197,7 +195,7 @@ def test_any_combination(kernel):
 
 
 @pytest.mark.parametrize("probabilities", [False, True])
-def test_one_plan_serves_any_address_and_grad_output(kernel, probabilities):
+def test_one_kernel_serves_any_address_and_grad_output(kernel, probabilities):
     """A launcher must not carry one call's alignment or its numbers to the next."""
     options = {"probabilities": probabilities}
     logits, target, _ = make_case((6, 200), options=options, device=kernel.device)

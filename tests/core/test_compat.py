@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from torch.autograd.graph import save_on_cpu
 
 import rjm_fast
-from rjm_fast._core import compat
+from rjm_fast._base import compat
 
 from ..reference import assert_close, expect
 from ..samples import make_case

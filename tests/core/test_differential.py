@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import rjm_fast
-from rjm_fast._core import autograd, guess
+from rjm_fast._ops import guess
 
 from ..reference import relative_error
 
@@ -155,7 +155,6 @@ def test_composed_contexts():
         if outcome(torchs_loss, drawn) != "right":
             continue
         if drawn["cold"]:
-            autograd.plans.clear()
             guess.histories.clear()
         ours = outcome(our_head if drawn["loss"] == "head" else our_loss, drawn)
         # Compiled autograd unpacks a Python node's tensors twice inside a reentrant checkpoint.

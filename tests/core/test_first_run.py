@@ -13,9 +13,9 @@ from rjm_fast._backends import gpu, guarded
 from rjm_fast._backends.cpu import CpuBackend
 from rjm_fast._backends.gpu import KernelError
 from rjm_fast._backends.interface import Stage
-from rjm_fast._backends.native import BackendUnavailableError
 
 from ..linear.cases import make_head, unfused
+from ..losses import reference
 from ..reference import assert_close, expect
 from ..samples import make_case
 
@@ -29,18 +29,18 @@ class StandIn(CpuBackend):
         super().__init__()
         self.name, self.shapes, self.before, self.after = name, [], None, None
 
-    def compile(self, plan):
-        launcher = super().compile(plan)
+    def kernel(self, name):
+        run = super().kernel(name)
 
         def launch_between_hooks(launch):
             self.shapes.append(tuple(launch.problem.logits.shape))
             if self.before:
                 self.before(launch)
-            launcher(launch)
+            run(launch)
             if self.after:
                 self.after(launch)
 
-        return launch_between_hooks
+        return run and launch_between_hooks
 
 
 @pytest.fixture
@@ -82,9 +82,18 @@ def test_the_trial_runs_once_and_draws_no_random_number(backends):
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
-        (lambda launch: launch.loss.mul_(1.001), "its loss is off"),
-        (lambda launch: launch.grad[:, -1].zero_(), "its gradient is off"),
-        (lambda launch: launch.grad.fill_(torch.nan), "its gradient is off"),
+        (
+            lambda launch: launch.result.loss.mul_(1.001),
+            "its softmax kernel is off by a relative 0.001 ",
+        ),
+        (
+            lambda launch: launch.grad[:, -1].zero_(),
+            r"its softmax kernel is off by a relative [\d.]+ ",
+        ),
+        (
+            lambda launch: launch.grad.fill_(torch.nan),
+            "its softmax kernel is off by a relative nan ",
+        ),
         (failing(KernelError("no cc")), "no cc"),
     ],
 )
@@ -105,9 +114,10 @@ def test_each_loss_has_a_trial_of_its_own(backends, loss, wrong):
     first, _ = backends
     check_a_step()
     first.shapes.clear()
-    first.after = wrong and (lambda launch: launch.loss.mul_(1.001))
+    first.after = wrong and (lambda launch: launch.result.loss.mul_(1.001))
     logits, other = torch.rand(2, 4, 9)
-    with pytest.warns(match="its loss is off") if wrong else contextlib.nullcontext():
+    cause = "its (binary|distillation) kernel is off by a relative 0.001 "
+    with pytest.warns(match=cause) if wrong else contextlib.nullcontext():
         assert torch.equal(loss(logits, other), loss(logits, other, backend="cpu"))
     assert first.shapes == [(5, 1003)] + [(4, 9)] * (not wrong)
 
@@ -177,19 +187,12 @@ def test_whose_fault_each_of_cudas_errors_is():
     assert kinds(1, 9, 35, 98, 200, 209, 218, 222, 400, 701) == {KernelError}
 
 
-def test_a_plan_without_a_kernel_goes_to_the_next_backend_alone(backends, monkeypatch):
+def test_a_loss_without_a_kernel_goes_to_the_next_backend_alone(backends):
     first, second = backends
-    compile_plan = first.compile
-
-    def compile_unsmoothed(plan):
-        if plan.smoothed:
-            raise BackendUnavailableError("no kernel")
-        return compile_plan(plan)
-
-    monkeypatch.setattr(first, "compile", compile_unsmoothed)
-    logits, target, _ = make_case((4, 9))
-    loss = rjm_fast.rjm_loss(logits, target, label_smoothing=0.1)
-    assert_close(loss, expect(logits, target, label_smoothing=0.1).loss)
+    del first.kernels["binary"]
+    logits, target = torch.rand(2, 4, 9)
+    loss = rjm_fast.binary_rjm_loss_with_logits(logits, target)
+    assert_close(loss, reference.binary(logits, target)[0].mean())
     check_a_step()
     assert second.shapes == [(5, 1003), (4, 9)] and (7, 19) in first.shapes
 

@@ -8,7 +8,8 @@ import torch
 
 from rjm_fast import rjm_loss, rjm_loss_and_grad
 from rjm_fast._backends.interface import Stage
-from rjm_fast._core import guess
+from rjm_fast._base import compat
+from rjm_fast._ops import guess
 
 from ..reference import assert_close, expect
 from ..samples import DTYPES, LAYOUTS, make_case
@@ -73,7 +74,7 @@ def test_threads_with_scales_of_their_own(place):
             assert_same(grads, [rjm_loss_and_grad(logits, target, grad_scale=scale)[1]] * 50)
 
 
-def test_backward_drops_the_plan_of_logits_that_were_laid_out_anew(backend, place):
+def test_backward_reads_logits_that_were_laid_out_anew(backend, place):
     logits, target, _ = make_case((12, 9), device=backend.device)
     for scale, layout in ((0.3, "contiguous"), (0.7, "reversed"), (0.2, "stepped")):
         leaf = logits.clone().requires_grad_()
@@ -109,7 +110,7 @@ def test_a_captured_graph_guesses_only_a_grad_output_that_has_always_been_one(
     logits, target, _ = make_case((12, 9))
     for scale in warm_up:
         (rjm_loss(logits.requires_grad_(), target) * scale).backward()
-    monkeypatch.setattr(guess, "_is_capturing", lambda tensor: True)
+    monkeypatch.setattr(compat, "is_capturing", lambda tensor: True)
     loss = rjm_loss(logits.requires_grad_(), target)
     assert bool(_held()) is guesses
     assert_close(torch.autograd.grad(loss * 3, logits)[0], expect(logits, target, 3.0).grad)

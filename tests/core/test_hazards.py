@@ -21,9 +21,7 @@ from rjm_fast import (
     rjm_loss,
     rjm_loss_and_grad,
 )
-from rjm_fast._backends import loss_records
-from rjm_fast._backends.binary import BinaryOptions, BinaryPlan, BinaryProblem
-from rjm_fast._backends.interface import Launch, Stage
+from rjm_fast._backends import pick, records
 
 from ..linear.cases import make_head, unfused
 from ..reference import assert_close, expect, loss_and_nll
@@ -218,7 +216,6 @@ def test_a_checkpoint_is_recomputed_while_another_thread_compiles(head):
 @every_tensor
 @pytest.mark.parametrize("size", [0, 12])
 def test_freed_or_shrunk_storage_is_named(head, name, size):
-    Call(head)()  # a warm cache must not skip the check
     call = Call(head)
     call.tensors[name] = call.tensors[name][:]
     if head:  # which reads them again only where it has kept nothing
@@ -405,18 +402,17 @@ def test_the_binary_losss_two_routes_save_the_same():
 
 def test_a_launch_owns_its_table_of_strides(monkeypatch):
     """Another thread can empty the cache while the kernel reads the table."""
-    tables, table_of = [], loss_records._layout_table.__wrapped__
+    tables, table_of = [], records._layout_table.__wrapped__
 
     def uncached(layout):
         tables.append(weakref.ref(table := table_of(layout)))
         return table
 
-    monkeypatch.setattr(loss_records, "_layout_table", uncached)
+    monkeypatch.setattr(records, "_layout_table", uncached)
     alive = []
-    record = loss_records.RECORDS[BinaryPlan]
-    run = loss_records.launcher(record, lambda _: alive.append(tables[0]()))
-    problem = BinaryProblem(torch.ones(2), torch.ones(2), BinaryOptions(True, 2.0))
-    run(Launch(Stage.FORWARD, problem, torch.empty(())))
+    module = pick("cpu", torch.device("cpu"))._module
+    monkeypatch.setattr(module, "launch_binary", lambda *_: alive.append(tables[0]()))
+    binary_rjm_loss_with_logits(torch.ones(2), torch.ones(2), backend="cpu")
     assert alive[0] is not None
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 import rjm_fast
-from rjm_fast import _functional, _modules
-from rjm_fast._core import dispatch, options
-from rjm_fast._linear import functional as linear
+from rjm_fast import _modules
+from rjm_fast._functional import linear, rjm
+from rjm_fast._ops import options, routes
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -17,8 +17,8 @@ ROOT = Path(__file__).resolve().parents[2]
 @pytest.mark.parametrize(
     ("function", "taker", "keywords"),
     [
-        (rjm_fast.rjm_loss, "logits", _functional.LossKeywords),
-        (rjm_fast.RJMLoss.__init__, "logits", _functional.LossKeywords),
+        (rjm_fast.rjm_loss, "logits", rjm.LossKeywords),
+        (rjm_fast.RJMLoss.__init__, "logits", rjm.LossKeywords),
         (rjm_fast.linear_rjm_loss, "head", linear._LossKeywords),
         (rjm_fast.LinearRJMLoss.__init__, "head", _modules._LinearKeywords),
     ],
@@ -34,5 +34,5 @@ def test_signatures_have_the_tables_options(function, taker, keywords):
 def test_the_docs_give_the_routers_tables():
     text = (ROOT / "docs/architecture.md").read_text()
     rows = re.findall(r"^\| ([^|]+) \|((?: (?:kernel|operator|formula|refused) \|)+)$", text, re.M)
-    found = [(name.strip("`"), tuple(routes.replace("|", " ").split())) for name, routes in rows]
-    assert found == [*dispatch.FORWARD_ROUTES.items(), *dispatch.BACKWARD_ROUTES.items()]
+    found = [(name.strip("`"), tuple(row.replace("|", " ").split())) for name, row in rows]
+    assert found == [*routes.FORWARD_ROUTES.items(), *routes.BACKWARD_ROUTES.items()]

@@ -9,10 +9,11 @@ from unittest import mock
 
 import torch
 
-from rjm_fast._backends import record
+from rjm_fast._backends import records
 from rjm_fast._backends.cuda import CudaBackend, LaunchTuning
-from rjm_fast._backends.interface import Launch, Stage
-from rjm_fast._core import compat
+from rjm_fast._backends.interface import Launch
+from rjm_fast._base import compat
+from rjm_fast._losses.loss import Result
 
 from ..native import builds
 from ..problems import problem_of
@@ -143,16 +144,15 @@ class EmulatedCuda(Emulated, CudaBackend):
             super().__init__(tuning or LaunchTuning())
         self.gpu, self.order, self.runtime = gpu, order, FakeRuntime(self)
 
-    def compile(self, plan):
+    def _device_of(self, launch):
+        return torch.device("cuda", DEVICE)
+
+    def run_emulated(self, run, launch):
+        with self.on_fake_gpu():  # by itself, so that the launch too starts on another device
+            self._open(DEVICE)
         with self.on_fake_gpu():
-            launcher = super().compile(plan._replace(device=torch.device("cuda", DEVICE)))
-
-        def launch_on_fake_gpu(launch):
-            with self.on_fake_gpu():
-                launcher(launch)
-                self.config = self._open(DEVICE).config(record.pack(launch))
-
-        return launch_on_fake_gpu
+            super().run_emulated(run, launch)
+            self.config = self._open(DEVICE).config(records.SOFTMAX.pack(launch))
 
     @contextlib.contextmanager
     def on_fake_gpu(self):
@@ -180,6 +180,6 @@ class EmulatedCuda(Emulated, CudaBackend):
     def launch_config(self, logits, **options):
         """Return how a single step would be launched, without running it."""
         target = torch.zeros((), dtype=torch.int64)  # not read
-        launch = Launch(Stage.STEP, problem_of(logits, target, **options))
+        launch = Launch(problem_of(logits, target, **options), Result(torch.empty(())), logits)
         with self.on_fake_gpu():
-            return self._open(DEVICE).config(record.pack(launch))
+            return self._open(DEVICE).config(records.SOFTMAX.pack(launch))

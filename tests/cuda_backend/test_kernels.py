@@ -11,9 +11,11 @@ from hypothesis import strategies as st
 from rjm_fast._backends.cuda import CANDIDATES, LaunchTuning
 from rjm_fast._backends.fallback import FallbackBackend
 from rjm_fast._backends.gpu import KernelError
-from rjm_fast._backends.interface import Extras, RowSums
+from rjm_fast._backends.row_math import RowSums
+from rjm_fast._losses.loss import Extras
+from rjm_fast._vocab_parallel.backend import sum_rows
 
-from ..problems import problem_of
+from ..problems import problem_of, run_backward, run_forward, run_step
 from ..reference import assert_close, expect
 from ..samples import DTYPES, EDGE_SHAPES, LAYOUTS, MAIN_SHAPES, OPTIONS, make_case
 from ..subjects.subject import assert_same
@@ -118,7 +120,7 @@ def test_the_longest_run_of_a_thread_does_not_drift(emulate, slope):
 def test_a_target_out_of_range_makes_only_its_row_nan(tiny, form, bad, smoothing):
     logits, target, options = make_case(FORMS[form], options=OPTIONS["weight"])
     options["label_smoothing"] = smoothing
-    tiny.backend.takes_unchecked_targets = True  # as for tensors on a GPU
+    tiny.backend.checks_targets = True  # as for tensors on a GPU
     target.view(-1)[-1] = -100
     expected = expect(logits, target, reduction="none", **options)
     counted = options["weight"][target[target >= 0]].sum()
@@ -140,12 +142,12 @@ def test_a_target_out_of_range_makes_only_its_row_nan(tiny, form, bad, smoothing
 def test_a_target_that_leaves_its_range_before_backward_makes_only_its_row_nan(tiny, form):
     logits, target, options = make_case(FORMS[form], options=OPTIONS["everything"])
     backend, problem = tiny.backend, problem_of(logits, target, **options)
-    backend.takes_unchecked_targets = True  # as for tensors on a GPU
+    backend.checks_targets = True  # as for tensors on a GPU
     expected, grad = torch.empty_like(logits), torch.empty_like(logits)
-    state = backend.step(problem, expected).state
+    state = run_step(backend, problem, expected).state
     for bad in (logits.shape[1], -7, 2**32 + 1):
         target.view(-1)[0] = bad
-        backend.backward(problem, state, None, grad, 1.0)
+        run_backward(backend, problem, state, None, grad, 1.0)
         assert_same(grad, expected.masked_fill((target == bad).unsqueeze(1), torch.nan))
 
 
@@ -160,14 +162,14 @@ def test_sample_weights_and_extras_in_each_form(tiny, form, name):
     problem = problem_of(logits, target, sample_weight=weights, **options)
     expected = expect(logits, target, sample_weight=weights, **options)
     grad, again = torch.empty_like(logits), torch.empty_like(logits)
-    result = tiny.backend.step(problem, grad, extras=Extras(True, True, True))
+    result = run_step(tiny.backend, problem, grad, extras=Extras(True, True, True))
     assert_close(result.loss, expected.loss)
     assert_close(grad, expected.grad)
     assert_close(result.entropy, expected.entropy)
     assert_close(result.row_loss, expect(logits, target, reduction="none", **options).loss)
 
     # Without statistics, another copy of the loops runs.
-    plain = tiny.backend.step(problem, again, extras=Extras(row_loss=True))
+    plain = run_step(tiny.backend, problem, again, extras=Extras(row_loss=True))
     assert_same((plain.loss, plain.row_loss, again), (result.loss, result.row_loss, grad))
 
 
@@ -176,10 +178,10 @@ def test_sample_weights_and_extras_in_each_form(tiny, form, name):
 def test_backward_in_place_with_a_grad_output_for_each_row(tiny, form, name):
     logits, target, _ = make_case(FORMS[form], options=OPTIONS[name])
     problem = problem_of(logits, target, reduce=False, divisor=1.0)
-    rows, state, _, prediction, *_ = tiny.backend.forward(problem)
+    rows, state, _, prediction, *_ = run_forward(tiny.backend, problem)
     grad_output = torch.randn_like(rows)
     expected = expect(logits, target, grad_output, reduction="none")
-    tiny.backend.backward(problem, state, prediction, logits, grad_output)
+    run_backward(tiny.backend, problem, state, prediction, logits, grad_output)
     assert_close(logits, expected.grad)
 
 
@@ -193,8 +195,8 @@ def test_sums_of_one_third_of_the_classes(tiny, form, name):
         target = torch.randint_like(target, 3 * classes)
     shard_options = {"class_start": classes, "class_total": 3 * classes}
     problem = problem_of(logits, target, weight, **options, **shard_options)
-    sums, prediction = tiny.backend.sums(problem, with_moment=True)
-    expected_sums, expected_prediction = FallbackBackend().sums(problem, with_moment=True)
+    sums, prediction = sum_rows(tiny.backend, problem, with_moment=True)
+    expected_sums, expected_prediction = sum_rows(FallbackBackend(), problem, with_moment=True)
     assert_same(prediction, expected_prediction)
     for field, plane, expected in zip(RowSums._fields, sums, expected_sums, strict=True):
         if not (field == "tail" and target.is_floating_point()):
@@ -237,7 +239,7 @@ def test_every_failing_runtime_call_is_reported(emulate):
     def step(failing_call):
         backend = emulate(H100._replace(multiprocessors=1)).backend
         backend.runtime.failing_call = failing_call
-        backend.step(problem_of(logits, target), torch.empty_like(logits))
+        run_step(backend, problem_of(logits, target), torch.empty_like(logits))
         return backend.runtime.calls
 
     assert step(None) == 11
@@ -257,10 +259,10 @@ def test_every_failing_runtime_call_is_reported(emulate):
 def test_a_failed_launch_says_whose_fault_it_is(emulate, code, kind):
     backend = emulate(H100).backend
     problem = problem_of(*make_case((5, 7))[:2])
-    backend.forward(problem)
+    run_forward(backend, problem)
     backend.runtime.failing_call, backend.runtime.error = backend.runtime.calls + 3, code
     with pytest.raises(RuntimeError, match="launching a kernel failed") as raised:
-        backend.forward(problem)
+        run_forward(backend, problem)
     assert raised.type is kind
 
 

@@ -13,7 +13,7 @@ from buildsys import cuda as build
 from buildsys import toolchain
 from buildsys.ninja import CSRC
 from rjm_fast._backends.cuda import CANDIDATES, CudaBackend, LaunchTuning
-from rjm_fast._backends.native import BackendUnavailableError
+from rjm_fast._backends.interface import BackendUnavailableError
 
 from . import compiled, emulated
 

@@ -7,9 +7,9 @@ import torch
 
 from buildsys.ninja import CSRC
 from rjm_fast._backends.cuda import LaunchTuning
-from rjm_fast._backends.interface import Extras
+from rjm_fast._losses.loss import Extras
 
-from ..problems import problem_of
+from ..problems import problem_of, run_backward, run_forward, run_step
 from ..ptx.emulator import Traffic
 from .emulated import H100
 
@@ -46,11 +46,11 @@ def test_the_manual_has_the_counted_traffic(emulate, case):
     logits = torch.randn(shape).to(dtype)
     problem = problem_of(logits, torch.randint(shape[1], (shape[0], *shape[2:])))
     grad = torch.empty_like(logits)
-    state = backend.forward(problem).state
+    state = run_forward(backend, problem).state
     assert backend.traffic("logits").read == logits.nbytes
-    backend.backward(problem, state, None, grad, 2.0)
+    run_backward(backend, problem, state, None, grad, 2.0)
     assert backend.traffic("logits").read == backend.traffic("grad").written == logits.nbytes
-    backend.step(problem, grad)
+    run_step(backend, problem, grad)
     step, config = _traffic(backend), backend.config
 
     assert step.written == logits.nbytes
@@ -64,7 +64,7 @@ def test_the_manual_has_the_counted_traffic(emulate, case):
 def test_an_unaligned_view_still_moves_packs(emulate):
     backend = emulate(H100._replace(multiprocessors=1)).backend
     logits = torch.randn(2, 4, 50257).bfloat16()[:, :-1].transpose(1, 2)
-    backend.step(problem_of(logits, torch.randint(50257, (2, 3))), torch.empty_like(logits))
+    run_step(backend, problem_of(logits, torch.randint(50257, (2, 3))), torch.empty_like(logits))
     step = _traffic(backend)
     assert step.read < 1.001 * logits.nbytes and step.written == logits.nbytes
     assert min(step.read_in_vectors, step.written_in_vectors) > 0.999 * logits.nbytes
@@ -73,7 +73,7 @@ def test_an_unaligned_view_still_moves_packs(emulate):
 def test_probability_targets_cost_no_further_read_of_the_logits(emulate):
     backend = emulate(H100).backend
     logits = torch.randn(8, 1000)
-    backend.step(problem_of(logits, logits.softmax(1)), torch.empty_like(logits))
+    run_step(backend, problem_of(logits, logits.softmax(1)), torch.empty_like(logits))
     assert backend.traffic("logits").read == logits.nbytes
     assert backend.traffic("target").read == 2 * logits.nbytes
 
@@ -86,7 +86,7 @@ def test_masked_wide_rows_are_read_only_for_extras(emulate, extras, rows_read):
     backend = emulate(H100).backend
     logits, target = torch.randn(8, 1000), torch.tensor([3, -100] * 4)
     problem = problem_of(logits, target, sample_weight=torch.tensor([0.5] * 4 + [0.0] * 4))
-    backend.step(problem, torch.empty_like(logits), extras=extras)
+    run_step(backend, problem, torch.empty_like(logits), extras=extras)
     assert _traffic(backend)[:2] == (rows_read * 4000, logits.nbytes)
 
 
@@ -97,11 +97,11 @@ def test_a_steady_grad_output_takes_one_read_and_one_write(emulate, shape):
     problem = problem_of(logits, target, sample_weight=torch.rand(target.shape) + 0.5)
     grad, guess, passes = torch.empty_like(logits), 1.0, []
     for grad_output in torch.tensor([1.0, 1.0000001, 0.25, 0.25, -65536.0, -65536.0, 0.0, 0.0]):
-        state, step = backend.step(problem, grad, guess).state, _traffic(backend)
-        launches = len(backend.kernels)
-        backend.backward(problem, state, None, grad, grad_output, guess)
+        state, step = run_step(backend, problem, grad, guess).state, _traffic(backend)
+        launches = len(backend.runs)
+        run_backward(backend, problem, state, None, grad, grad_output, guess)
         guess, backward = float(grad_output), _traffic(backend)
-        assert launches + len(backend.kernels) == 3
+        assert launches + len(backend.runs) == 3
         assert step.read + backward.read == step.written + backward.written
         passes.append((step.read + backward.read) / logits.nbytes)
     assert passes == [1, 2, 2, 1, 2, 1, 2, 2]  # a guess of 0 may have the other sign

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from rjm_fast import RJMLoss, linear_rjm_loss, rjm_loss, rjm_loss_and_grad
-from rjm_fast._parallel import sharded
+from rjm_fast._base import compat
 
 from ..linear.cases import make_head, unfused
 from ..reference import assert_close, expect
@@ -202,7 +202,7 @@ def _under_capture(rank):
     with (
         mock.patch.object(torch.Tensor, "is_cpu", False),
         mock.patch.object(torch.Tensor, "tolist", side_effect=AssertionError("a host sync")),
-        mock.patch.object(sharded, "_is_capturing", return_value=True),
+        mock.patch.object(compat, "is_capturing", return_value=True),
     ):
         assert_close(rjm_loss(local, target, **options), expect(logits, target).loss)
         for culprits in (range(4), [2]):

@@ -13,7 +13,7 @@ from accelerate.state import AcceleratorState
 from torch import nn
 from trl.models.activation_offloading import get_act_offloading_ctx_manager
 
-from rjm_fast._core import compat
+from rjm_fast._base import compat
 from rjm_fast.hf import patch, patch_trainer
 
 from ..reference import assert_close

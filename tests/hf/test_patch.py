@@ -14,7 +14,7 @@ from accelerate.hooks import ModelHook, add_hook_to_module
 from accelerate.state import AcceleratorState
 
 import rjm_fast.hf
-from rjm_fast._core import options
+from rjm_fast._ops import options
 from rjm_fast.hf import patch, unpatch
 
 from ..reference import assert_close

@@ -115,7 +115,7 @@ def train_on_our_head(trainer, **options):
     with (
         mock.patch.object(ChunkedLogProbFunction, "forward", autospec=True) as first,
         mock.patch.object(ChunkedDivergenceFunction, "forward") as second,
-        mock.patch.object(kernel, "launcher", wraps=kernel.launcher) as ours,
+        mock.patch.object(kernel, "run", wraps=kernel.run) as ours,
     ):
         result = train(patch_trainer(trainer, backend="cpu", **options))
     assert ours.called and not first.called and not second.called
@@ -340,7 +340,7 @@ def test_no_other_trainer_and_no_module_changes(name, tmp_path):
     other = make(name, tmp_path)
     patch_trainer(make(name, tmp_path))
     assert [vars(module) for module in (utils, distillation_trainer)] == before
-    with mock.patch.object(_backends.load("cpu"), "launcher") as ours:
+    with mock.patch.object(_backends.load("cpu"), "run") as ours:
         train(other)
     assert not ours.called
 

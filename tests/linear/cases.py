@@ -6,6 +6,9 @@ import torch
 import torch.nn.functional as F
 
 from rjm_fast import linear_rjm_loss
+from rjm_fast._losses.loss import NO_EXTRAS
+from rjm_fast._ops.form import Call
+from rjm_fast._ops.options import defaults
 
 from ..reference import assert_close, loss_and_nll, relative_error
 from ..samples import make_case
@@ -82,3 +85,9 @@ def assert_right(loss, case, grad_output=0.3):
     for name, grad, exact in zip(case._fields, grads, exact_grads, strict=False):
         assert_close(grad, exact, name)
     return grads
+
+
+def default_call(extras=NO_EXTRAS, **settings):
+    """Return a call of the RJM head as its form has settled it, for tests that start there."""
+    options = defaults("head") | {"reduce": True, "autocast_dtype": None, "predict_ignored": True}
+    return Call(options | {"skip_ignored": False} | settings, "auto", extras)

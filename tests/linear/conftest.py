@@ -1,13 +1,7 @@
 import pytest
 import torch
 
-from rjm_fast._linear import call, chunks
-
-
-@pytest.fixture(autouse=True)
-def _fresh_plans(monkeypatch):
-    """Tests here change what a plan is made from."""
-    monkeypatch.setattr(call, "plans", {})
+from rjm_fast._linear import form, visit
 
 
 @pytest.fixture
@@ -34,7 +28,7 @@ def products(monkeypatch):
 @pytest.fixture(params=[True, False], ids=["skipping", "not skipping"])
 def skips(request, monkeypatch):
     """Makes a CPU leave out the ignored rows of any head, or of none."""
-    monkeypatch.setattr(call, "_may_skip", lambda *_: request.param)
-    monkeypatch.setattr(chunks, "_NARROW_CLASSES", 0)
-    monkeypatch.setattr(chunks, "_SMALL_MULTIPLY_ADDS", 0)
+    monkeypatch.setattr(form, "_may_skip", lambda *_: request.param)
+    monkeypatch.setattr(visit, "_NARROW_CLASSES", 0)
+    monkeypatch.setattr(visit, "_SMALL_MULTIPLY_ADDS", 0)
     return request.param

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from rjm_fast import linear_distillation_loss
-from rjm_fast._linear.distillation import distill
+from rjm_fast._functional.distillation import distill
 
 from ..losses import reference
 from ..losses.conftest import backend  # noqa: F401 (those that have this loss)

@@ -10,7 +10,6 @@ from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 from rjm_fast import LinearRJMLoss, linear_rjm_loss
-from rjm_fast._linear import call
 
 from ..reference import assert_close, relative_error
 from ..samples import OPTIONS
@@ -247,17 +246,15 @@ def test_bad_arguments_are_named(changes, error, message):
         fused(make_head()._replace(**changes))
 
 
-def test_a_plan_serves_any_batch_size_and_no_other_weight_or_context():
+def test_a_call_owes_nothing_to_those_before_it():
     for rows in (5, 9, 33):
         case = make_head((rows,))
         assert_right(fused(case), case)
-    assert len(call.plans) == 1
     assert_right(fused(wider := make_head((9,), classes=700)), wider)
     with torch.autocast("cpu", torch.bfloat16):
         assert relative_error(fused(case), unfused(case)[0]) > 1e-6
     with torch.no_grad():
         assert not fused(case).requires_grad
-    assert len(call.plans) == 4
     with pytest.raises(ValueError, match="target must have shape"):
         fused(case._replace(target=case.target[:-1]))
     fused(case, logit_scale=torch.tensor(2.0))

@@ -5,7 +5,7 @@ import torch
 
 import rjm_fast
 from rjm_fast._backends.cpu import CpuBackend
-from rjm_fast._linear import chunks
+from rjm_fast._linear import visit
 
 _NO_KERNEL = (
     "empty",
@@ -54,10 +54,10 @@ def rows_launched(monkeypatch):
     """Makes CPU tensors take a GPU's routes, and lists the rows of the backend's launches."""
     rows = []
 
-    def record(launch):
+    def record(backend, launch):
         rows.append(len(launch.problem.logits))
 
-    monkeypatch.setattr(CpuBackend, "launcher", lambda *_: record)
+    monkeypatch.setattr(CpuBackend, "run", record)
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     return rows
 
@@ -67,7 +67,7 @@ def rows_launched(monkeypatch):
 def test_five_launches_a_chunk_and_a_few_more(
     monkeypatch, rows_launched, count, skip_ignored, more
 ):
-    monkeypatch.setattr(chunks, "_chunk_rows", lambda *_: 16)
+    monkeypatch.setattr(visit, "chunk_rows", lambda *_: 16)
     operations = operations_of(step_of(16 * count, 8, 50, skip_ignored=skip_ignored))
     assert rows_launched == [16] * count
     assert 4 * count < len(operations) + count <= 5 * count + more, operations
@@ -87,7 +87,7 @@ def test_a_gpu_skips_by_default_unless_it_cannot_sync(
 
 
 @pytest.mark.parametrize("ignored", [0, 3])
-def test_a_small_head_is_three_products_and_at_most_a_look_for_nan(ignored):
+def test_a_small_head_is_three_products_and_a_look_for_nan(ignored):
     operations = operations_of(step_of(64, 32, 6, grad_output=1.0, ignored=ignored))
-    expected = ["mm", "addmm_", "mm"] + ["sum"] * bool(ignored)
+    expected = ["mm", "addmm_", "mm", "sum"]
     assert [name for name in operations if name != "item"] == expected

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from rjm_fast import linear_log_prob_and_entropy
-from rjm_fast._linear.log_prob import score_targets
+from rjm_fast._functional.log_prob import score_targets
 
 from ..losses.reference import log_probabilities
 from ..reference import assert_close, relative_error

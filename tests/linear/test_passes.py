@@ -13,12 +13,20 @@ from torch.utils.flop_counter import FlopCounterMode
 from rjm_fast import linear_cross_entropy
 from rjm_fast._backends import cpu_memory
 from rjm_fast._backends.cpu import CpuBackend
-from rjm_fast._core.options import check_options
-from rjm_fast._linear import chunks
+from rjm_fast._functional.calls import LINEAR_RJM
+from rjm_fast._linear import visit
 
 from ..reference import assert_close
 from ..samples import OPTIONS
-from .cases import assert_as_good_as_unfused, assert_right, fused, gradients, make_head, unfused
+from .cases import (
+    assert_as_good_as_unfused,
+    assert_right,
+    default_call,
+    fused,
+    gradients,
+    make_head,
+    unfused,
+)
 
 # Rows, features and classes, by what forward keeps of them.
 SHAPES = {"gradients": (40, 4, 50), "few rows": (7, 16, 50), "few classes": (40, 16, 6)}
@@ -143,7 +151,7 @@ def test_bfloat16_is_as_good_as_unfused(shape, autocast, with_bias):
 
 
 def test_the_kept_logits_may_be_written_in_several_chunks(monkeypatch, skips):
-    monkeypatch.setattr(chunks, "_chunk_rows", lambda _: 2)
+    monkeypatch.setattr(visit, "chunk_rows", lambda _: 2)
     case = head_of((7, 16, 16_400))  # wide enough to be padded
     assert_right(whole(case), case)
 
@@ -190,8 +198,7 @@ def chunk_rows(features, classes, device, dtype=torch.float32):
         "linear_weight": torch.empty((), dtype=dtype, device=device).expand(classes, features),
         "target": torch.zeros(1, dtype=torch.int64, device=device),
     }
-    settings = chunks.Settings(None, None, True, True, "auto")
-    return chunks._chunk_rows(chunks.check_head(tensors, check_options(), settings))
+    return visit.chunk_rows(LINEAR_RJM.form.head(default_call(), tensors))
 
 
 def test_default_chunks_have_enough_rows_to_pay_for_reading_the_weight():
@@ -222,6 +229,16 @@ def test_peak_memory_is_the_scratch_and_the_gradients(rows):
 def test_probabilities_are_converted_a_chunk_at_a_time(dtype):
     target = torch.full((2, 257, 20_000), 1 / 20_000, dtype=dtype)[:, :-1]
     assert extra_bytes(make_head((2, 256), 8, 20_000)._replace(target=target)) <= 16 << 20
+
+
+def test_all_chunks_gather_their_probabilities_into_one_buffer():
+    """One for each chunk would be freed in time, and still fragment the heap."""
+    target = torch.full((2, 65, 1000), 1 / 1000)[:, :-1]
+    case = make_head((2, 64), 8, 1000)._replace(target=target)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        fused(case, max_scratch_bytes=16 * 8500)
+    sizes = [event.nbytes() for event in profile.profiler.kineto_results.events()]
+    assert sizes.count(16 * 1000 * 4) == 2  # the other is for the logits
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)

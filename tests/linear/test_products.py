@@ -6,7 +6,7 @@ import functools
 import pytest
 import torch
 
-from rjm_fast._core import compat
+from rjm_fast._base import compat
 from rjm_fast._linear import products
 from rjm_fast._linear.products import Call
 

@@ -5,13 +5,11 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from rjm_fast import linear_rjm_loss
-from rjm_fast._core.options import check_options
-from rjm_fast._linear import ops
-from rjm_fast._linear.chunks import Settings
+from rjm_fast._functional.calls import LINEAR_RJM
 
 from ..reference import assert_close
 from ..samples import OPTIONS
-from .cases import assert_as_good_as_unfused, fused, make_head, unfused
+from .cases import assert_as_good_as_unfused, default_call, fused, make_head, unfused
 
 
 @pytest.fixture(autouse=True)
@@ -68,23 +66,16 @@ def test_compiled_under_autocast():
     assert_as_good_as_unfused(grads, case, 3.0, torch.bfloat16)
 
 
-@pytest.mark.parametrize("wanted", [[True, True, True, False], [False, False, False, True]])
-def test_opcheck(monkeypatch, wanted):
-    case = make_head((6,))
+@pytest.mark.parametrize("keep", ["input linear_weight linear_bias", "logits"])
+def test_opcheck(keep):
     names = "input", "linear_weight", "linear_bias", "target"
-
-    def check(**named):
-        monkeypatch.undo()
-        return torch.library.opcheck(ops.HEAD, (), named)
-
-    monkeypatch.setattr(ops, "HEAD", check)
-    tensors, settings = (
-        dict(zip(names, case, strict=False)),
-        Settings(None, None, False, True, "auto"),
+    tensors, operator = (
+        dict(zip(names, make_head((6,)), strict=False)),
+        LINEAR_RJM.operators.forward,
     )
-    extras = {"stats": True, "entropy": True, "row_loss": True}
-    verdicts = ops.call(tensors, check_options(), settings, wanted=wanted, **extras)
-    assert set(verdicts.values()) == {"SUCCESS"}
+    own = {"stats": True, "entropy": True, "row_loss": True, "backend": "auto"}
+    named = operator.schema.arguments(tensors, default_call(keep=keep).options, own)
+    assert set(torch.library.opcheck(operator.plain, (), named).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize("skip_ignored", [None, False, True])

@@ -3,9 +3,14 @@
 import pytest
 import torch
 
-from rjm_fast._backends.binary import BinaryOptions, BinaryProblem
-from rjm_fast._backends.interface import Launch, Stage, real_dtype
+from rjm_fast._backends.interface import Launch
+from rjm_fast._base.layout import real_dtype
+from rjm_fast._losses.binary import Binary
+from rjm_fast._losses.loss import Result
+from rjm_fast._losses.problem import Problem
+from rjm_fast._losses.weighting import Weighting
 
+from ..problems import reweighted, run_backward
 from ..reference import assert_close
 from ..samples import DTYPES
 from ..subjects.subject import assert_same
@@ -17,17 +22,17 @@ def problem_of(kernel, z, y, weight=None, pos_weight=None, reduce=True):
     z, y, weight, pos_weight = (
         x if x is None else x.to(kernel.device) for x in (z, y, weight, pos_weight)
     )
-    options = BinaryOptions(reduce, float(z.numel()) if reduce else 1.0)
-    return BinaryProblem(z, y, options, weight, pos_weight)
+    weighting = Weighting(reduce, float(z.numel()) if reduce else 1.0)
+    return Problem(Binary(y, weight, pos_weight), z, weighting)
 
 
 def step(kernel, problem, grad_output=0.75):
     z = problem.logits
-    loss = z.new_empty(() if problem.options.reduce else z.shape, dtype=real_dtype(z.dtype))
+    loss = z.new_empty(() if problem.weighting.reduce else z.shape, dtype=real_dtype(z.dtype))
     grad = torch.empty_like(z)
     if isinstance(grad_output, torch.Tensor):
         grad_output = grad_output.to(loss)
-    kernel.backend.run(Launch(Stage.STEP, problem, loss=loss, grad=grad, grad_output=grad_output))
+    kernel.backend.run(Launch(reweighted(problem, grad_output=grad_output), Result(loss), grad))
     return loss.cpu(), grad.cpu()
 
 
@@ -102,11 +107,10 @@ def test_every_stage_gives_the_same_bits(kernel):
     problem = problem_of(kernel, torch.randn(33, 1003), torch.rand(33, 1003))
     (loss, grad), logits = step(kernel, problem, 0.3), problem.logits
     again, written, scale = logits.new_empty(()), torch.zeros_like(logits), logits.new_tensor(0.3)
-    kernel.backend.run(Launch(Stage.FORWARD, problem, loss=again))
+    kernel.backend.run(Launch(problem, Result(again)))
     assert_same(again.cpu(), loss)
-    backward = Launch(Stage.BACKWARD, problem, grad=written, grad_output=scale)
     if kernel.backend.skips_right_guess:
-        kernel.backend.run(backward._replace(guess=float(scale)))
+        run_backward(kernel.backend, problem, None, None, written, scale, guess=float(scale))
         assert not written.any()
-    kernel.backend.run(backward._replace(guess=0.5))
+    run_backward(kernel.backend, problem, None, None, written, scale, guess=0.5)
     assert_same(written.cpu(), grad)

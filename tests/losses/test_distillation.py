@@ -149,7 +149,8 @@ def test_second_derivatives_also_at_the_teacher(divergence):
         ({"q": torch.tensor(-1.0)}, ValueError, r"q must be in \[0, 1\]"),
         ({"q": 0.5, "jsd_beta": 0.5}, ValueError, "q and jsd_beta each choose"),
         ({"jsd_beta": 1}, ValueError, "jsd_beta must be above 0 and below 1.*q=1"),
-        ({"jsd_beta": torch.tensor(0.5)}, TypeError, "jsd_beta must be a number"),
+        ({"jsd_beta": "0.5"}, TypeError, "jsd_beta must be a number"),
+        ({"jsd_beta": torch.tensor(1.0)}, ValueError, "jsd_beta must be above 0 and below 1"),
         ({"temperature": 0}, ValueError, "temperature must be positive"),
         ({"temperature": 1e-40}, ValueError, "temperature must be between"),
         ({"mask": torch.ones(4).long()}, TypeError, "mask must be boolean"),
@@ -163,3 +164,9 @@ def test_bad_arguments_are_named(changes, error, message):
     arguments = {"input": torch.ones(4, 3), "teacher_logits": torch.ones(4, 3), **changes}
     with pytest.raises(error, match=message):
         distillation_loss(**arguments)
+
+
+def test_jsd_beta_may_be_a_tensor():
+    z, t = torch.randn(2, 5, 7)
+    loss = distillation_loss(z, t, jsd_beta=torch.tensor(0.25))
+    assert_close(loss, reference.distillation(z.double(), t, dim=1, jsd_beta=0.25))

@@ -5,9 +5,14 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from rjm_fast._backends.distillation import DistillationOptions, DistillationProblem
-from rjm_fast._backends.interface import Launch, Stage, real_dtype
+from rjm_fast._backends.interface import Launch
+from rjm_fast._base.layout import real_dtype
+from rjm_fast._losses.distillation import Distillation
+from rjm_fast._losses.loss import Result
+from rjm_fast._losses.problem import Problem
+from rjm_fast._losses.weighting import Weighting
 
+from ..problems import reweighted, run_backward
 from ..reference import assert_close, relative_error
 from ..subjects.subject import assert_same
 from . import reference
@@ -35,26 +40,25 @@ class Results(NamedTuple):
 def problem_of(kernel, z, t, mask=None, sample_weight=None, reduction="mean", **given):
     rows = z[:, 0].numel() if mask is None else int(mask.sum())
     divisor = given.pop("normalizer", float(rows)) if reduction == "mean" else 1.0
-    values = {"q": 0.0, "jsd_beta": 0.0, "temperature": 1.0, **given}
-    options = DistillationOptions(reduce=reduction != "none", divisor=divisor, **values)
 
     def place(x):
         return x.to(kernel.device) if isinstance(x, torch.Tensor) else x
 
-    options = DistillationOptions(*map(place, options))
-    return DistillationProblem(*map(place, (z, t, options, mask, sample_weight)))
+    loss = Distillation(place(t), **{name: place(value) for name, value in given.items()})
+    weighting = Weighting(reduction != "none", *map(place, (divisor, mask, sample_weight)))
+    return Problem(loss, place(z), weighting)
 
 
 def step(kernel, problem, grad_output=0.75, grad=None):
     z = problem.logits
     rows = [z.new_empty(z[:, 0].shape, dtype=real_dtype(z.dtype)) for _ in range(3)]
-    loss = rows[0].new_empty(()) if problem.options.reduce else rows[0]
+    loss = rows[0].new_empty(()) if problem.weighting.reduce else rows[0]
     grad = torch.empty_like(z) if grad is None else grad
     if isinstance(grad_output, torch.Tensor):
         grad_output = grad_output.to(loss)
-    outputs = {"loss": loss, "grad": grad, "row_loss": rows[1], "entropy": rows[2]}
-    kernel.backend.run(Launch(Stage.STEP, problem, grad_output=grad_output, **outputs))
-    return Results(**{name: value.cpu() for name, value in outputs.items()})
+    result = Result(loss, row_loss=rows[1], entropy=rows[2])
+    kernel.backend.run(Launch(reweighted(problem, grad_output=grad_output), result, grad))
+    return Results(loss.cpu(), grad.cpu(), result.row_loss.cpu(), result.entropy.cpu())
 
 
 def check(kernel, z, t, grad_output=0.75, **options):
@@ -229,12 +233,11 @@ def test_every_stage_gives_the_same_bits_also_in_place(kernel, divergence, shape
     problem = problem_of(kernel, *models(shape), **divergence)
     found, logits = step(kernel, problem, 0.3), problem.logits
     loss, grad, scale = logits.new_empty(()), torch.zeros_like(logits), logits.new_tensor(0.3)
-    kernel.backend.run(Launch(Stage.FORWARD, problem, loss=loss))
+    kernel.backend.run(Launch(problem, Result(loss)))
     assert_same(loss.cpu(), found.loss)
-    backward = Launch(Stage.BACKWARD, problem, grad=grad, grad_output=scale)
     if kernel.backend.skips_right_guess:
-        kernel.backend.run(backward._replace(guess=float(scale)))
+        run_backward(kernel.backend, problem, None, None, grad, scale, guess=float(scale))
         assert not grad.any()
-    kernel.backend.run(backward._replace(guess=0.5))
+    run_backward(kernel.backend, problem, None, None, grad, scale, guess=0.5)
     assert_same(grad.cpu(), found.grad)
     assert_same(step(kernel, problem, 0.3, grad=logits).grad, found.grad)

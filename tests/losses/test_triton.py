@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from rjm_fast._backends.gpu import KernelError
-from rjm_fast._backends.interface import Launch, Stage
 from rjm_fast._backends.triton import binary, tuning
 
+from ..problems import run_backward
 from ..subjects.subject import EMULATED, assert_same
 from ..subjects.triton import needs_triton
 from ..triton_backend.emulated import EmulatedTriton
@@ -70,7 +70,7 @@ def test_each_candidate_of_distillations_tuning(name):
     table = tuning.DISTILLATION_CANDIDATES[name]
     kernel = types.SimpleNamespace(backend=EmulatedTriton(table, order=1), device="cpu")
     of_distillation.check(kernel, *of_distillation.models((3, 9001)))
-    assert kernel.backend.kernels[-1].threads == 32 * table.distillation_warps
+    assert kernel.backend.runs[-1].threads == 32 * table.distillation_warps
 
 
 @pytest.mark.parametrize(
@@ -97,8 +97,8 @@ def test_a_tensor_q_near_1_keeps_its_distance_from_1(small_gpu, q):
 def test_a_few_programs_mend_a_wrong_guess(small_gpu, loss):
     problem = loss.problem_of(small_gpu, torch.randn(2000, 10), torch.rand(2000, 10))
     expected, grad = loss.step(small_gpu, problem, 3.0)[1], torch.zeros(2000, 10)
-    small_gpu.backend.run(Launch(Stage.BACKWARD, problem, grad=grad, grad_output=3.0, guess=1.0))
-    assert [run.blocks for run in small_gpu.backend.kernels] == [16]
+    run_backward(small_gpu.backend, problem, None, None, grad, 3.0, guess=1.0)
+    assert [run.blocks for run in small_gpu.backend.runs] == [16]
     assert_same(grad, expected)
 
 
@@ -113,7 +113,7 @@ def test_only_the_last_launch_overwrites_the_logits(small_gpu, monkeypatch):
 
     problem = of_distillation.problem_of(small_gpu, *of_distillation.models((100, 10)))
     of_distillation.step(small_gpu, problem)
-    assert [run.name for run in small_gpu.backend.kernels] == ["reset", "distillation"]
+    assert [run.name for run in small_gpu.backend.runs] == ["reset", "distillation"]
     monkeypatch.setattr(small_gpu.backend, "execute", fail_at_last)
     before = problem.logits.clone()
     with pytest.raises(KernelError):
@@ -123,4 +123,4 @@ def test_only_the_last_launch_overwrites_the_logits(small_gpu, monkeypatch):
 
 def test_a_program_adds_up_the_losses_of_several_tiles(small_gpu):
     of_binary.check(small_gpu, torch.randn(150, 1000), torch.rand(150, 1000))
-    assert small_gpu.backend.kernels[-1].blocks == 64
+    assert small_gpu.backend.runs[-1].blocks == 64

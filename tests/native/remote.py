@@ -13,11 +13,11 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from torch import Tensor
 
-from rjm_fast._backends import host, loss_records, record
-from rjm_fast._backends.counting import target_range_error
-from rjm_fast._backends.interface import Backend, Stage
+from rjm_fast._backends.cpu import native_kernels
+from rjm_fast._backends.interface import Backend
+
+from ..problems import outputs_of
 
 HERE = Path(__file__).resolve().parent
 SANITIZE = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
@@ -38,10 +38,11 @@ def _span(tensor):
 
 
 class RemoteBackend(Backend):
-    takes_unchecked_targets = True
+    checks_targets = True
 
     def __init__(self, name, command):
         self.name, self.command, self.process = name, command, None
+        self.kernels = native_kernels(self._call)
         atexit.register(self.close)
 
     def describe(self):
@@ -54,31 +55,18 @@ class RemoteBackend(Backend):
             self.errors.close()
             self.process = None
 
-    def compile(self, plan):
-        other = loss_records.RECORDS.get(type(plan))
+    def _call(self, function, record, launch):
+        reply = self.exchange(launch, record)
+        if function != "launch":
+            return None
+        failed, bad_target = reply
+        return bad_target if failed else None
 
-        def launch_other(launch):
-            if not loss_records.is_written(launch):
-                self.exchange(launch, other.format, other.fields_of(launch))
-
-        return launch_other if other else self.launch
-
-    def launch(self, launch):
-        failed, bad_target = self.exchange(launch, record.FORMAT, record.fields_of(launch))
-        if failed:
-            logits, _, _, options, _ = launch.problem
-            classes = options.class_total or logits.shape[1]
-            raise target_range_error(bad_target, classes, options.ignore_index)
-
-    def exchange(self, launch, layout, fields):
+    def exchange(self, launch, record):
         """Have the child serve a launch; return the integers that its handler gave."""
-        tensors = [x if isinstance(x, Tensor) else None for x in fields[: layout.count(b"a")]]
-        packed = host.pack(layout, fields)
-        outputs = [launch.grad]
-        if launch.stage is not Stage.BACKWARD:
-            outputs += [launch.loss, launch.state, launch.nll, launch.prediction, launch.sums]
-            outputs += [launch.entropy, launch.row_loss]
-        writable = {_span(x) for x in outputs if x is not None}
+        fields = record.fields_of(launch)
+        tensors, packed = fields[0], record.pack_fields(fields)
+        writable = set(map(_span, outputs_of(launch).values()))
         spans = list(dict.fromkeys(_span(x) for x in tensors if x is not None))
         slots = [0 if x is None else spans.index(_span(x)) + 1 for x in tensors]
 

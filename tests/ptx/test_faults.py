@@ -8,7 +8,7 @@ import torch
 
 from ..cuda_backend.emulated import TINY_GPU, TINY_TUNING, EmulatedCuda
 from ..cuda_backend.forms import FORMS
-from ..problems import problem_of
+from ..problems import problem_of, run_step
 from ..reference import assert_close, expect
 from ..samples import make_case
 from ..subjects.triton import needs_triton
@@ -92,7 +92,7 @@ _WRONG_POWER = _changing(r"ex2\.approx(\.ftz)?\.f32", "abs.f32")
 
 def _check(backend, rewrite, logits, target):
     backend.rewrite, expected = rewrite, expect(logits, target)
-    loss = backend.step(problem_of(logits, target), logits).loss
+    loss = run_step(backend, problem_of(logits, target), logits).loss
     assert_close(loss, expected.loss)
     assert_close(logits, expected.grad)
 

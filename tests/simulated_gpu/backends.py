@@ -9,7 +9,8 @@ from rjm_fast import _backends
 from rjm_fast._backends.fallback import FallbackBackend
 from rjm_fast._backends.interface import Backend
 
-from .tensors import device_of, tensors_in
+from ..problems import tensors_of
+from .tensors import device_of
 
 
 class StandIn(Backend):
@@ -22,16 +23,17 @@ class StandIn(Backend):
     def refusal(self, device):
         return None if device.type == "cuda" else "it takes CUDA tensors"
 
-    def compile(self, plan):
-        return functools.partial(_launch, FallbackBackend().compile(plan))
+    def kernel(self, name):
+        return functools.partial(_launch, FallbackBackend().kernel(name))
 
 
 def _launch(kernel, launch):
     with torch._C.DisableTorchFunction(), torch.autocast("cpu", enabled=False):
         # A kernel gets bare addresses, so even a 0-d tensor must be on its device.
-        devices = {device_of(tensor) for tensor in tensors_in(launch)}
+        devices = {device_of(tensor) for tensor in tensors_of(launch).values()}
         assert len(devices) == 1, f"a kernel is given addresses on {devices}"
-        if not (launch.guess and launch.guess == launch.grad_output):
+        weighting = launch.problem.weighting
+        if not (weighting.guess and weighting.guess == weighting.grad_output):
             kernel(launch)
 
 

@@ -6,7 +6,7 @@ import torch
 
 import rjm_fast
 from rjm_fast import _backends
-from rjm_fast._core import autograd
+from rjm_fast._backends.interface import Launch
 
 from ..reference import assert_close, expect
 
@@ -39,19 +39,14 @@ class Driver:
         self.backend = _backends.pick(self.name, torch.empty(0, device=self.device).device)
         monkeypatch.setattr(self.backend, "name", self.name)  # backward finds it by that
         self.launches = []
-        launcher_of = type(self.backend).launcher
+        run = type(self.backend).run
 
-        def counting_launcher(backend, first):
-            launcher = launcher_of(backend, first)
+        def counting_run(backend, work):
+            if backend is self.backend and isinstance(work, Launch):
+                self.launches.append(work.stage)
+            run(backend, work)
 
-            def counted(launch):
-                self.launches.append(launch.stage)
-                launcher(launch)
-
-            return counted if backend is self.backend else launcher
-
-        monkeypatch.setattr(type(self.backend), "launcher", counting_launcher)
-        autograd.plans.clear()
+        monkeypatch.setattr(type(self.backend), "run", counting_run)
 
     def loss(self, logits, target, **options):
         return rjm_fast.rjm_loss(logits, target, backend=self.name, **options)

@@ -19,14 +19,20 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from rjm_fast._backends.binary import BinaryOptions, BinaryProblem
-from rjm_fast._backends.distillation import DistillationOptions, DistillationProblem
-from rjm_fast._backends.interface import Extras, Launch, Stage, real_dtype
-from rjm_fast._backends.triton import TritonBackend, runners, tuning
+from rjm_fast._backends.interface import Launch
+from rjm_fast._backends.triton import runners, tuning
 from rjm_fast._backends.triton.signature import DeviceLimits
+from rjm_fast._base.layout import real_dtype
+from rjm_fast._losses.binary import Binary
+from rjm_fast._losses.distillation import Distillation
+from rjm_fast._losses.loss import Extras, Result
+from rjm_fast._losses.problem import Problem
+from rjm_fast._losses.weighting import Weighting
+from rjm_fast._vocab_parallel.backend import sum_rows
 
 from ..native import sass
-from ..problems import problem_of
+from ..problems import problem_of, run_backward, run_step
+from .emulated import WithoutGpu
 from .workloads import TARGETS, WORKLOADS, Workload
 
 _TABLES = tuning.CANDIDATES | tuning.DISTILLATION_CANDIDATES
@@ -74,23 +80,16 @@ def _fenced_stores(kernel, element):
     return [events[i - 1][0] == "barrier" for i in stores]
 
 
-class Compiler(TritonBackend):
-    """A backend whose launches compile their kernel and stop there. It is its own runner."""
+class Compiler(WithoutGpu):
+    """A backend whose launches compile their kernel and stop there."""
 
-    takes_unchecked_targets = True
+    checks_targets = True
 
     def __init__(self, target, table):
-        self.target, self.label = target, ""
-        self.limits = DeviceLimits(target.warp_size, processors=132)
-        self.tuning, self.reported = table, set()
+        super().__init__(table, DeviceLimits(target.warp_size, processors=132))
+        self.target, self.label, self.reported = target, "", set()
 
-    def refusal(self, device):
-        return None
-
-    def runner(self, device):
-        return self
-
-    def kernel(self, name, spec):
+    def load(self, name, spec):
         if (name, spec) not in self.reported:
             self.reported.add((name, spec))
             self.report(name, spec)
@@ -124,34 +123,36 @@ class Compiler(TritonBackend):
             logits = torch.empty((*shape, 2), dtype=dtype)[..., 0]
         if "shifted" in flags:
             logits = torch.empty(shape[0], shape[2] + 1, shape[1], dtype=dtype)[:, :-1].mT
-        real = real_dtype(dtype)
+        real, softcap = real_dtype(dtype), 30.0 if "softcap" in flags else None
         if flags[:1] in (["binary"], ["distillation"]):
             if "binary" in flags:
-                problem = BinaryProblem(logits, logits, BinaryOptions(True, 1), None, logits[0])
+                loss = Binary(logits, pos_weight=logits[0])
             else:
                 q = {"forward": 0.0, "amari": 0.3, "reverse": 1.0}.get(flags[1], 0.5)
-                beta, cap = 0.5 * (flags[1] == "jensen-shannon"), 30.0 * ("softcap" in flags)
-                options = DistillationOptions(q, beta, 1.0, True, 1.0, 1.0, cap, 1.0, cap)
-                problem = DistillationProblem(logits, logits, options)
-            loss = torch.empty((), dtype=real)
+                beta = 0.5 if flags[1] == "jensen-shannon" else None
+                loss = Distillation(logits, q, beta, softcap=softcap, teacher_softcap=softcap)
             entropy = torch.empty(shape[0], dtype=real) if "entropy" in flags else None
-            self.run(Launch(Stage.STEP, problem, loss=loss, entropy=entropy, grad=logits))
+            result = Result(torch.empty((), dtype=real), entropy=entropy)
+            self.run(Launch(Problem(loss, logits, Weighting(divisor=1.0)), result, logits))
             return
         if "probabilities" in flags:
             target = torch.empty_like(logits, dtype=real)
         else:
             target = torch.empty((shape[0], *shape[2:]), dtype=torch.int64)
         weight = torch.empty(shape[1], dtype=real) if "weight" in flags else None
-        smoothing, softcap = 0.1 * ("smoothing" in flags), 30.0 * ("softcap" in flags)
+        smoothing = 0.1 * ("smoothing" in flags)
         problem = problem_of(logits, target, weight, label_smoothing=smoothing, softcap=softcap)
         grad, entropy = torch.empty_like(logits), "entropy" in flags
         if "sums" in flags:
-            self.sums(problem, with_moment=entropy)
+            sum_rows(self, problem, with_moment=entropy)
         elif "backward" in flags:
-            self.backward(problem, torch.empty(1), torch.empty(1), grad, 2.0)
+            run_backward(self, problem, torch.empty(1), torch.empty(1), grad, 2.0)
         else:
-            self.step(
-                problem, grad, extras=Extras(stats=entropy or "stats" in flags, entropy=entropy)
+            run_step(
+                self,
+                problem,
+                grad,
+                extras=Extras(stats=entropy or "stats" in flags, entropy=entropy),
             )
 
 

@@ -10,6 +10,8 @@ import pickle
 import struct
 import subprocess
 import sys
+from types import SimpleNamespace
+from unittest import mock
 
 from rjm_fast._backends.triton import TritonBackend
 from rjm_fast._backends.triton.signature import DeviceLimits
@@ -58,17 +60,27 @@ def _kernel(name, spec, rewrite):
     return emulator.Kernel(rewrite(text)), shared_bytes
 
 
-class EmulatedTriton(Emulated, TritonBackend):
-    """It is its own runner."""
+class WithoutGpu(TritonBackend):
+    """Takes any tensors. A subclass's `load(name, spec)` gives each kernel, as a runner would."""
 
-    def __init__(self, tuning=DEFAULT, processors=132, order=0):
-        self.order, self.limits = order, DeviceLimits(32, processors)
-        self.tuning = tuning
+    def __init__(self, tuning, limits):
+        with mock.patch("rjm_fast._backends.triton.backend._load_triton", return_value=("", False)):
+            super().__init__(tuning)
+        self.limits = limits
+
+    def refusal(self, device):
+        return None
 
     def runner(self, device):
-        return self
+        return SimpleNamespace(limits=self.limits, kernel=self.load)
 
-    def kernel(self, name, spec):
+
+class EmulatedTriton(Emulated, WithoutGpu):
+    def __init__(self, tuning=DEFAULT, processors=132, order=0):
+        super().__init__(tuning, DeviceLimits(32, processors))
+        self.order = order
+
+    def load(self, name, spec):
         formats = formats_of(spec)
 
         def launch(programs, args):

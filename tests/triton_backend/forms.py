@@ -82,5 +82,5 @@ def drive(subject, monkeypatch):
         return driver.schedules[-1]
 
     monkeypatch.setattr(launches, "make_schedule", recorded)
-    monkeypatch.setattr(driver.backend, "launchers", {})
+    monkeypatch.setattr(driver.backend, "_launchers", {})
     return driver

@@ -18,7 +18,7 @@ import torch
 
 from rjm_fast import _backends
 from rjm_fast._backends.triton import TritonBackend
-from rjm_fast._core import compat
+from rjm_fast._base import compat
 
 from .emulated import formats_of, values_of
 
@@ -38,13 +38,13 @@ def variable(name, kind=ctypes.c_uint):
 class OnMockGpu:
     """Goes ahead of a GPU backend in a class's bases, and passes CPU tensors off as the GPU's."""
 
-    takes_unchecked_targets = True
+    checks_targets = True
 
     def refusal(self, device):
         return super().refusal(GPU if device.type == "cpu" else device)
 
-    def compile(self, plan):
-        return super().compile(plan._replace(device=GPU))
+    def _device_of(self, launch):
+        return GPU
 
 
 class MockTriton(OnMockGpu, TritonBackend):

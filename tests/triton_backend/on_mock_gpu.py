@@ -9,11 +9,11 @@ import torch
 
 import rjm_fast
 from rjm_fast._backends.gpu import KernelError
-from rjm_fast._backends.interface import Extras
 from rjm_fast._backends.triton import runners
 from rjm_fast._backends.triton.reduction import ResetSpec
+from rjm_fast._losses.loss import Extras
 
-from ..problems import problem_of
+from ..problems import problem_of, run_step
 from . import mock_gpu
 from .mock_gpu import GPU, MockTriton, variable
 
@@ -36,7 +36,7 @@ def step(backend, rows=1000, dtype=torch.float32, row_loss=False, **options):
     problem = problem_of(logits, target, logit_scale=1 / 3, **options)
     launched.clear()
     before = variable("launches").value
-    backend.step(problem, logits, extras=Extras(row_loss=row_loss))
+    run_step(backend, problem, logits, extras=Extras(row_loss=row_loss))
     assert variable("launches").value - before == len(launched) > 0
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import rjm_fast
-from rjm_fast._backends.native import BackendUnavailableError
+from rjm_fast._backends.interface import BackendUnavailableError
 from rjm_fast._backends.triton import TritonBackend
 
 from ..subjects.triton import needs_interpreter

@@ -6,7 +6,7 @@ import torch
 from rjm_fast._backends.triton import launches, scaling
 
 from ..conformance import test_contract, test_extremes, test_values
-from ..problems import problem_of
+from ..problems import problem_of, run_backward, run_forward, run_step
 from ..reference import assert_close, expect
 from ..samples import OPTIONS, make_case
 from .forms import CASES, describe, each_case
@@ -33,7 +33,7 @@ def test_every_option_and_extra_in_place(small, shape, name):
     options["sample_weight"] = test_contract.weights_with_zeros(logits)
     expected = expect(logits, target, -2.5, **options)
     problem = test_contract.problem_of(logits, target, **options)
-    result = small.backend.step(problem, logits, -2.5, test_contract.EVERY_EXTRA)
+    result = run_step(small.backend, problem, logits, -2.5, test_contract.EVERY_EXTRA)
     assert_close(result.loss, expected.loss)
     assert_close(logits, expected.grad)
     assert_close(result.entropy, expected.entropy)
@@ -56,7 +56,7 @@ def test_a_subnormal_q_is_not_zero(small, name, dtype, q):
     logits[0, :200], target[0] = -torch.inf, 1
     options = {"label_smoothing": 0.1, "reduction": "none"}
     problem = test_contract.problem_of(logits * 1e20, target, q=q, logit_scale=1e-20, **options)
-    losses = small.backend.forward(problem).loss
+    losses = run_forward(small.backend, problem).loss
     assert 1e37 < losses[0] < torch.inf
     assert_close(losses[1:], expect(logits[1:], target[1:], q=0, **options).loss)
 
@@ -72,7 +72,7 @@ def test_the_maximum_among_masks_ties_and_nan(small, shape):
     poisoned[1], poisoned[-4], poisoned[-1] = torch.inf, torch.nan, torch.nan
     options = {"reduction": "none", "label_smoothing": 0.1}
     problem, grad = test_contract.problem_of(logits, target, **options), torch.empty_like(logits)
-    result = small.backend.step(problem, grad, extras=test_contract.EVERY_EXTRA)
+    result = run_step(small.backend, problem, grad, extras=test_contract.EVERY_EXTRA)
     expected = expect(logits, target, **options)
     assert_close(result.loss, expected.loss)
     assert_close(grad, expected.grad)
@@ -120,7 +120,7 @@ def test_a_guess_that_cannot_stand(small, guess, value, monkeypatch):
     monkeypatch.setattr(scaling, "_IDLE_PROGRAMS_PER_PROCESSOR", 1)  # so that programs loop
     logits, target, _ = CASES["streamed"].make(device=small.device)
     problem, grad = problem_of(logits, target), torch.full_like(logits, 7.0)
-    state = small.backend.forward(problem).state
+    state = run_forward(small.backend, problem).state
     grad_output = torch.tensor(value, device=small.device)
-    small.backend.backward(problem, state, None, grad, grad_output, guess)
+    run_backward(small.backend, problem, state, None, grad, grad_output, guess)
     assert_close(grad, expect(logits, target, value).grad)

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from rjm_fast._backends.interface import Extras
+from rjm_fast._losses.loss import Extras
 
-from ..problems import problem_of
+from ..problems import problem_of, run_backward, run_forward, run_step
 from ..reference import assert_close, expect
 from ..subjects.subject import assert_same
 from . import forms
@@ -18,7 +18,7 @@ pytestmark = list(forms.EMULATED.marks)
 def kernel(monkeypatch):
     driver = forms.drive(forms.EMULATED, monkeypatch)
     # As on a GPU, where nothing checks the targets beforehand.
-    monkeypatch.setattr(driver.backend, "takes_unchecked_targets", True)
+    monkeypatch.setattr(driver.backend, "checks_targets", True)
     return driver
 
 
@@ -29,13 +29,13 @@ def test_traffic_and_launches(kernel, case):
     problem = problem_of(logits, target.clamp(min=0), sample_weight=torch.rand(target.shape) + 1)
     grad = torch.empty_like(logits)
     guess, (steady, changed) = 0.25, torch.tensor([0.25, 1024.0])
-    state = backend.step(problem, grad, guess).state
+    state = run_step(backend, problem, grad, guess).state
     assert_passes(backend, logits, case.reads, 1)
-    assert len(backend.kernels) <= 2
+    assert len(backend.runs) <= 2
     for grad_output, passes in [(steady, 0), (changed, 1)]:
-        backend.backward(problem, state, None, grad, grad_output, guess)
+        run_backward(backend, problem, state, None, grad, grad_output, guess)
         assert_passes(backend, logits, passes, passes)
-        assert len(backend.kernels) == 1
+        assert len(backend.runs) == 1
 
 
 def assert_passes(backend, logits, reads, writes):
@@ -47,7 +47,7 @@ def assert_passes(backend, logits, reads, writes):
 
 def test_a_small_batch_is_one_launch(kernel):
     kernel.step(torch.randn(20, 6), torch.randint(6, (20,)))
-    assert [run.name for run in kernel.backend.kernels] == ["held"]
+    assert [run.name for run in kernel.backend.runs] == ["held"]
 
 
 @pytest.mark.parametrize(("name", "masked"), [("streamed", [1, 2]), ("split_k", [1])])
@@ -56,10 +56,10 @@ def test_long_masked_rows_are_read_only_for_an_extra(kernel, name, masked):
     weights, grad = torch.ones(target.shape), torch.full_like(logits, torch.nan)
     weights[1] = 0
     problem = problem_of(logits, target, sample_weight=weights)
-    kernel.backend.step(problem, grad)
+    run_step(kernel.backend, problem, grad)
     assert round(kernel.backend.traffic("logits").read_in_vectors / logits[0].nbytes) == 2
     assert not grad[masked].any()
-    row_loss = kernel.backend.forward(problem, Extras(row_loss=True)).row_loss
+    row_loss = run_forward(kernel.backend, problem, Extras(row_loss=True)).row_loss
     assert_close(row_loss, expect(logits, target, reduction="none").loss)
 
 
@@ -86,18 +86,18 @@ def test_only_a_bad_target_s_row_has_a_nan_loss(kernel):
     weights = torch.ones(target.shape)
     weights[4] = 0
     problem = problem_of(logits, target, sample_weight=weights, reduce=False, divisor=1.0)
-    good = kernel.backend.forward(problem).loss
+    good = run_forward(kernel.backend, problem).loss
     target[3:5], good[3:5] = 100, torch.nan
-    assert_same(kernel.backend.forward(problem).loss, good)
+    assert_same(run_forward(kernel.backend, problem).loss, good)
 
 
 @pytest.mark.parametrize("name", ["held_peeled", "held_across", "streamed"])
 def test_backward_after_the_targets_have_left_their_range(kernel, name):
     logits, target, options = CASES[name].make("everything")
     problem, grad = problem_of(logits, target, **options), torch.empty_like(logits)
-    state = kernel.backend.forward(problem).state
+    state = run_forward(kernel.backend, problem).state
     expected = expect(logits, target, **options).grad
     target.view(-1)[:2] = torch.tensor([2**32 + 1, -7])
-    kernel.backend.backward(problem, state, None, grad, 1.0)
+    run_backward(kernel.backend, problem, state, None, grad, 1.0)
     bad = (target == 2**32 + 1) | (target == -7)
     assert_close(grad, expected.masked_fill(bad.unsqueeze(1), torch.nan))

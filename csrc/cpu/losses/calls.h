@@ -1,6 +1,6 @@
 // The records of the binary and distillation losses, and what each instruction set gives their
-// driver. rjm_fast/_backends/binary.py and distillation.py pack the records field for field, and
-// say what each array holds. Addresses come first, and strides count elements.
+// driver. rjm_fast/_backends/records.py packs the records field for field, and rjm_fast/_losses
+// says what each array holds. Addresses come first, and strides count elements.
 #pragma once
 
 #include "../kernel.h"

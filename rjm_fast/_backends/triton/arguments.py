@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..interface import Options, Problem
+from ..._losses.rjm import Rjm
 from .reduction import Reduction, reduction_types
 from .scaling import Scaling, scaling_types
 from .signature import AlignedPointer, number_and_address, real_name
@@ -67,16 +67,15 @@ class Specialization(TileSpec):
         return _argument_types(self)
 
 
-def is_evenly_smoothed(problem: Problem) -> bool:
+def is_evenly_smoothed(loss: Rjm) -> bool:
     """Whether all classes but the target have one share, and 1 - p^q averages over a fifth.
 
     Then the sum of those differences can be taken as one difference of sums, with no series.
     """
-    logits, target, weight, options, _ = problem
-    q, classes = options.q, max(options.class_total or logits.shape[1], 1)
-    if target.is_floating_point() or weight is not None or isinstance(q, Tensor):
+    q, classes = loss.q, max(loss.class_total, 1)
+    if not loss.has_indices() or loss.weight is not None or isinstance(q, Tensor):
         return False
-    has_share = options.label_smoothing / classes >= _SMALLEST_FLOAT32
+    has_share = loss.spread() >= _SMALLEST_FLOAT32
     return has_share and (q or 0.5) * math.log(classes) >= 0.25
 
 
@@ -107,24 +106,24 @@ class LossScalars(NamedTuple):
     spread: Any
 
 
-def loss_scalars(options: Options, class_total: int, double: bool) -> LossScalars:
-    q, q_at = number_and_address(options.q)
+def loss_scalars(loss: Rjm, double: bool) -> LossScalars:
+    q, q_at = number_and_address(loss.q)
     if not double and 0 < q < _SMALLEST_FLOAT32:
         q = _SMALLEST_FLOAT32  # it must not arrive as 0, where a masked target costs infinity
-    ce_weight, ce_weight_at = number_and_address(options.ce_weight)
-    unit = options.softcap or options.logit_scale
+    ce_weight, ce_weight_at = number_and_address(loss.ce_weight)
+    unit = loss.softcap or loss.logit_scale
     return LossScalars(
         q=q,
         q_at=q_at,
         ce_weight=ce_weight,
         ce_weight_at=ce_weight_at,
-        z_loss=options.z_loss,
-        logit_scale=options.logit_scale,
+        z_loss=loss.z_loss,
+        logit_scale=loss.logit_scale,
         unit=unit,
         unit_log2=unit * _LOG2_E,
-        cap_decay_log2=-2 * _LOG2_E * options.logit_scale / unit,
-        keep=1 - options.label_smoothing,
-        spread=options.label_smoothing / class_total,
+        cap_decay_log2=-2 * _LOG2_E * loss.logit_scale / unit,
+        keep=1 - loss.label_smoothing,
+        spread=loss.spread(),
     )
 
 

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 
 from .. import gpu
-from ..interface import Backend, Launcher
-from ..native import BackendUnavailableError
+from ..interface import Backend, BackendUnavailableError, Launch
 from .binary import BinaryLauncher
 from .distillation import DistillationLauncher
 from .launches import SoftmaxLauncher
@@ -19,8 +18,8 @@ from .reduction import ResetSpec
 from .signature import Runner
 from .tuning import DEFAULT, Tuning
 
-# By `plan.loss`. Each takes the plan, a runner and the tuning, and has a method `launch`.
-_LAUNCHERS: dict[str, Callable[[Any, Runner, Tuning], Any]] = {
+# By the kernel's name. Each takes a runner and the tuning, and has a method `launch`.
+_LAUNCHERS: dict[str, Callable[[Runner, Tuning], Any]] = {
     "softmax": SoftmaxLauncher,
     "binary": BinaryLauncher,
     "distillation": DistillationLauncher,
@@ -67,7 +66,9 @@ class TritonBackend(Backend):
     def __init__(self, tuning: Tuning = DEFAULT) -> None:
         self.tuning = tuning
         self._version, self._interprets = _load_triton()
+        self.kernels = dict.fromkeys(_LAUNCHERS, self._launch)
         self._gpu_refusals: dict[int, str | None] = {}
+        self._launchers: dict[tuple[str, torch.device], Any] = {}
 
     def describe(self) -> str:
         how = "interpreted on the CPU" if self._interprets else "compiled on first use"
@@ -101,14 +102,17 @@ class TritonBackend(Backend):
 
         return InterpreterRunner() if self._interprets else of_gpu(device.index)
 
-    def compile(self, plan: Any) -> Launcher:
-        device = plan.device
-        # Kernels get bare addresses, so nothing after this would notice the wrong kind of memory.
-        if refusal := self.refusal(device):
-            raise BackendUnavailableError(f"backend 'triton' cannot run on {device}: {refusal}")
-        if plan.loss not in _LAUNCHERS:
-            raise BackendUnavailableError(
-                f"backend 'triton' has no kernel for the {plan.loss} loss"
-            )
-        launch: Launcher = _LAUNCHERS[plan.loss](plan, self.runner(device), self.tuning).launch
-        return gpu.on_device(device.index, launch) if device.type == "cuda" else launch
+    def _device_of(self, launch: Launch) -> torch.device:
+        return launch.problem.logits.device
+
+    def _launch(self, launch: Launch) -> None:
+        device = self._device_of(launch)
+        launcher = self._launchers.get((launch.kernel, device))
+        if launcher is None:
+            # Kernels get bare addresses, so nothing later would notice the wrong kind of memory.
+            if refusal := self.refusal(device):
+                raise BackendUnavailableError(f"backend 'triton' cannot run on {device}: {refusal}")
+            launcher = _LAUNCHERS[launch.kernel](self.runner(device), self.tuning)
+            self._launchers[launch.kernel, device] = launcher
+        with gpu.made_current(device):
+            launcher.launch(launch)

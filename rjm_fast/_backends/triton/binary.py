@@ -6,7 +6,8 @@ import dataclasses
 import functools
 from typing import Any, NamedTuple
 
-from ..binary import BinaryPlan, Layout, Operands, Walk, layout_of, operands_of, walks_of
+from ..._losses.binary import Binary
+from ..binary_operands import Layout, Operands, Walk, layout_of, operands_of, walks_of
 from ..interface import Launch
 from .scaling import scaling_of
 from .signature import TYPE_NAMES, VECTOR_BYTES, AlignedPointer, Runner, address_of, real_name
@@ -89,23 +90,25 @@ def _describe(walk: Walk | None, count: int, aligned: bool) -> tuple[OperandSpec
 
 
 class BinaryLauncher:
-    """Runs the launches of one plan."""
+    """Runs the launches of one device."""
 
-    def __init__(self, plan: BinaryPlan, runner: Runner, tuning: Tuning) -> None:
+    def __init__(self, runner: Runner, tuning: Tuning) -> None:
         self._runner = runner
         self._prepared = functools.lru_cache(MOST_LAYOUTS)(self._prepare)
 
-    def launch(self, launch: Launch) -> None:
+    def launch(self, launch: Launch[Binary]) -> None:
         operands = operands_of(launch)
         addresses = [address_of(operand) for operand in operands]
         aligned = tuple([address % VECTOR_BYTES == 0 for address in addresses])
-        reduce = launch.problem.options.reduce
+        weighting = launch.problem.weighting
+        reduce = weighting.reduce
         kernel, count, dimensions = self._prepared(layout_of(operands), aligned, reduce)
-        grad_output = launch.grad_output if operands.grad_outputs is None else 1.0
+        if operands.grad_outputs is not None:  # it has strides, and so is one of the operands
+            weighting = dataclasses.replace(weighting, grad_output=1.0)
         kernel.launch(
             BinaryArguments(count, *map(Operand, addresses, dimensions)),
-            scaling_of(None, launch.problem.options.divisor, grad_output, launch.guess),
-            launch.loss if reduce else None,
+            scaling_of(weighting, count),
+            launch.result.loss if reduce else None,
         )
 
     def _prepare(

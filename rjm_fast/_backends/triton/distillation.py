@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..distillation import DistillationOptions, DistillationPlan
+from ..._losses.distillation import Distillation
 from ..interface import Launch
 from .arguments import TileSpec, View, view_types
 from .scaling import scaling_of
@@ -133,13 +133,13 @@ def _scalars(beta: float, temperature: float, scales: tuple[float, ...], double:
     )
 
 
-def _divergence(options: DistillationOptions) -> str:
+def _divergence(loss: Distillation) -> str:
     """Three values of q have shorter formulas than Amari's for any q."""
-    if options.jsd_beta:
+    if loss.jsd_beta:
         return "jensen-shannon"
-    if isinstance(options.q, Tensor):
+    if isinstance(loss.q, Tensor):
         return "amari"
-    return {0: "forward", 0.5: "jeffries-matusita", 1: "reverse"}.get(options.q, "amari")
+    return {0: "forward", 0.5: "jeffries-matusita", 1: "reverse"}.get(loss.q, "amari")
 
 
 def _view(tensor: Tensor | None, layout: Layout | None) -> View:
@@ -149,15 +149,16 @@ def _view(tensor: Tensor | None, layout: Layout | None) -> View:
 
 
 class DistillationLauncher:
-    """Runs the launches of one plan."""
+    """Runs the launches of one device."""
 
-    def __init__(self, plan: DistillationPlan, runner: Runner, tuning: Tuning) -> None:
+    def __init__(self, runner: Runner, tuning: Tuning) -> None:
         self._runner, self._tuning = runner, tuning
         self._prepared = functools.lru_cache(MOST_LAYOUTS)(self._prepare)
 
-    def launch(self, launch: Launch) -> None:
-        logits, teacher_logits, options, mask, sample_weight = launch.problem
-        grad = launch.grad
+    def launch(self, launch: Launch[Distillation]) -> None:
+        problem, result, grad = launch.problem, launch.result, launch.grad
+        loss, logits, weighting = problem.loss, problem.logits, problem.weighting
+        teacher_logits = loss.teacher_logits
         given = ScheduleKey(
             outer=logits.shape[0],
             classes=logits.shape[1],
@@ -168,13 +169,16 @@ class DistillationLauncher:
         )
         kernel, key = self._prepared(
             given,
-            _divergence(options),
-            options.softcap > 0,
-            options.teacher_softcap > 0,
-            launch.entropy is not None,
+            _divergence(loss),
+            loss.softcap is not None,
+            loss.teacher_softcap is not None,
+            result.entropy is not None,
         )
-        exact_q = options.q.double() if isinstance(options.q, Tensor) else options.q
-        q, q_at = number_and_address(exact_q)
+        q, q_at = number_and_address(loss.q)
+        scales = (
+            *(loss.logit_scale, loss.softcap or 0.0),
+            *(loss.teacher_logit_scale, loss.teacher_softcap or 0.0),
+        )
         double = logits.dtype is torch.float64
         own = DistillationArguments(
             logits=_view(logits, key.logits),
@@ -184,17 +188,17 @@ class DistillationLauncher:
             inner=key.inner,
             classes=key.classes,
             by_row=ByRow(
-                mask=address_of(mask),
-                losses=0 if options.reduce else address_of(launch.loss),
-                row_loss=address_of(launch.row_loss),
-                entropy=address_of(launch.entropy),
+                mask=address_of(weighting.mask),
+                losses=0 if weighting.reduce else address_of(result.loss),
+                row_loss=address_of(result.row_loss),
+                entropy=address_of(result.entropy),
             ),
             q=q,
             q_at=q_at,
-            scalars=_scalars(options.jsd_beta, options.temperature, options[5:], double),
+            scalars=_scalars(loss.jsd_beta or 0.0, loss.temperature, scales, double),
         )
-        scaling = scaling_of(sample_weight, options.divisor, launch.grad_output, launch.guess)
-        kernel.launch(own, scaling, launch.loss if options.reduce else None)
+        scaling = scaling_of(weighting, key.outer * key.inner)
+        kernel.launch(own, scaling, result.loss if weighting.reduce else None)
 
     def _prepare(
         self, key: ScheduleKey, divergence: str, capped: bool, teacher_capped: bool, entropy: bool

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+import functools
 from typing import NamedTuple
 
 import torch
 
-from ..interface import Launch, Options, Plan, Stage, real_dtype
+from ..._base.layout import real_dtype
+from ..._losses.rjm import Rjm
+from ..interface import Launch, Stage
 from .arguments import (
     PARTIAL_PLANES,
     CountArguments,
@@ -15,7 +17,6 @@ from .arguments import (
     Grid,
     Inputs,
     KernelArguments,
-    LossScalars,
     Outputs,
     View,
     is_evenly_smoothed,
@@ -34,7 +35,7 @@ _NO_VIEW = View(0, 0, 0, 0, 0)
 
 
 class _Prepared(NamedTuple):
-    """What is the same for all launches of one plan, shape and layout."""
+    """What is the same for all launches of one kind, shape and layout."""
 
     counting: Kernel | None  # runs first
     kernels: tuple[tuple[Kernel, int], ...]  # each with its number of programs
@@ -52,80 +53,57 @@ class _Prepared(NamedTuple):
 
 
 class SoftmaxLauncher:
-    """Runs the launches of one plan."""
+    """Runs the launches of one device."""
 
-    def __init__(self, plan: Plan, runner: Runner, tuning: Tuning) -> None:
-        self._plan, self._runner, self._tuning = plan, runner, tuning
-        self._indexed, self._real = plan.target_dtype is torch.int64, real_dtype(plan.dtype)
-        self._double = plan.dtype is torch.float64
-        self._reduces = plan.reduce and plan.stage in (Stage.FORWARD, Stage.STEP)
-        self._prepared: dict[Hashable, _Prepared] = {}
-        self._last_scalars: tuple[Options, int, LossScalars] | None = None
+    def __init__(self, runner: Runner, tuning: Tuning) -> None:
+        self._runner, self._tuning = runner, tuning
+        self._prepared = functools.lru_cache(_MOST_LAYOUTS)(self._prepare)
 
-    def launch(self, launch: Launch) -> None:
-        logits, target, weight, options, sample_weight = launch.problem
-        grad, grad_output, guess = launch.grad, launch.grad_output, launch.guess
-        logits_at, target_at = logits.data_ptr(), target.data_ptr()
-        grad_at = 0 if grad is None else grad.data_ptr()
-        # All that `_prepare` reads from the launch.
-        key = (
-            logits.shape,
-            logits.stride(),
-            logits_at % VECTOR_BYTES,
-            self._indexed or (target.stride(), target_at % VECTOR_BYTES),
-            grad is None or (grad.stride(), grad_at % VECTOR_BYTES),
-            # Not from the plan, which a caller keeps while a tensor's smoothing falls to 0.
-            is_evenly_smoothed(launch.problem) if options.label_smoothing else None,
-            options.divisor is None,
-            guess is None,
+    def launch(self, launch: Launch[Rjm]) -> None:
+        problem, result = launch.problem, launch.result
+        loss, logits, weighting = problem.loss, problem.logits, problem.weighting
+        reduced_loss = result.loss if weighting.reduce else None
+        # Probability targets count every row; index targets are counted by a kernel.
+        counts = reduced_loss is not None and loss.has_indices() and weighting.divisor is None
+        prepared = self._prepared(
+            _schedule_key(launch), reduced_loss is not None, counts, weighting.guess is not None
         )
-        prepared = self._prepared.get(key)
-        if prepared is None:
-            if len(self._prepared) >= _MOST_LAYOUTS:
-                self._prepared.clear()
-            prepared = self._prepared[key] = self._prepare(launch)
-        rows, grid, class_total = (
-            prepared.rows,
-            prepared.grid,
-            options.class_total or prepared.classes,
-        )
+        logits_at, target_at = logits.data_ptr(), loss.target.data_ptr()
+        rows, grid, real = prepared.rows, prepared.grid, real_dtype(logits.dtype)
         inputs = Inputs(
             logits=_view(logits_at, prepared.logits),
             probabilities=_view(target_at, prepared.probabilities),
             target=target_at,
-            weight=address_of(weight),
+            weight=address_of(loss.weight),
             rows=rows,
             inner=prepared.inner,
             classes=prepared.classes,
-            class_start=options.class_start,
-            class_total=class_total,
-            ignore_index=options.ignore_index,
+            class_start=loss.class_start,
+            class_total=loss.class_total,
+            ignore_index=loss.ignore_index,
         )
         outputs = Outputs(
-            grad=_view(grad_at, prepared.grad),
-            unreduced_loss=0 if options.reduce else address_of(launch.loss),
-            state=address_of(launch.state),
-            nll=address_of(launch.nll),
-            prediction=address_of(launch.prediction),
-            entropy=address_of(launch.entropy),
-            row_loss=address_of(launch.row_loss),
+            grad=_view(address_of(launch.grad), prepared.grad),
+            unreduced_loss=0 if weighting.reduce else address_of(result.loss),
+            state=address_of(result.state),
+            nll=address_of(result.nll),
+            prediction=address_of(result.prediction),
+            entropy=address_of(result.entropy),
+            row_loss=address_of(result.row_loss),
             sums=address_of(launch.sums),
         )
-        loss = launch.loss if self._reduces else None
         workspace = partials = None
-        if loss is not None and prepared.has_workspace:
-            workspace = new_workspace(loss, grid.tiles)
+        if reduced_loss is not None and prepared.has_workspace:
+            workspace = new_workspace(reduced_loss, grid.tiles)
         if prepared.partials_size:
-            partials = logits.new_empty(prepared.partials_size, dtype=self._real)
-        reduction = reduction_of(loss, workspace, grid.tiles, prepared.counters)
-        # Probability targets count every row; index targets are counted by a kernel.
-        divisor = float(rows) if options.divisor is None else options.divisor
+            partials = logits.new_empty(prepared.partials_size, dtype=real)
+        reduction = reduction_of(reduced_loss, workspace, grid.tiles, prepared.counters)
         args = KernelArguments(
             inputs=inputs,
             outputs=outputs,
-            scalars=self._scalars(options, class_total),
-            scaling=scaling_of(sample_weight, divisor, grad_output, guess),
-            grad_entropy=address_of(launch.entropy_grad_output),
+            scalars=loss_scalars(loss, real is torch.float64),
+            scaling=scaling_of(weighting, rows),
+            grad_entropy=address_of(weighting.grad_entropy),
             grid=grid,
             reduction=reduction,
             partials=address_of(partials),
@@ -135,50 +113,15 @@ class SoftmaxLauncher:
         for kernel, programs in prepared.kernels:
             kernel(programs, args)
 
-    def _scalars(self, options: Options, class_total: int) -> LossScalars:
-        last = self._last_scalars
-        if last is not None and last[0] is options and last[1] == class_total:
-            return last[2]
-        scalars = loss_scalars(options, class_total, self._double)
-        if not (scalars.q_at or scalars.ce_weight_at):  # a tensor's address may change
-            self._last_scalars = options, class_total, scalars
-        return scalars
-
-    def _schedule_key(self, launch: Launch) -> ScheduleKey:
-        plan, problem = self._plan, launch.problem
-        shape, soft = problem.logits.shape, problem.is_soft()
-        backward = plan.stage is Stage.BACKWARD
-        return ScheduleKey(
-            outer=shape[0],
-            classes=shape[1],
-            inner=shape[2] if len(shape) == 3 else 1,
-            logits=layout_of(problem.logits),
-            probabilities=None if self._indexed else layout_of(problem.target),
-            grad=None if launch.grad is None else layout_of(launch.grad),
-            soft=soft,
-            weighted=soft and plan.has_weight,
-            evenly_smoothed=is_evenly_smoothed(problem),
-            capped=plan.capped,
-            predicts=plan.has_prediction and not backward,
-            with_moment=plan.has_entropy,
-            differentiable_entropy=plan.differentiable_entropy,
-            with_entropy_gradient=plan.has_entropy_gradient,
-            sums_only=plan.stage is Stage.SUMS,
-            backward=backward,
-        )
-
-    def _prepare(self, launch: Launch) -> _Prepared:
+    def _prepare(self, given: ScheduleKey, reduces: bool, counts: bool, guessed: bool) -> _Prepared:
         """Load every kernel before the first is launched, so that a failure changes no tensor."""
         runner = self._runner
-        form, spec, key, tiles, splits, steps = make_schedule(
-            self._schedule_key(launch), self._tuning, runner.limits
-        )
+        form, spec, key, tiles, splits, steps = make_schedule(given, self._tuning, runner.limits)
         row_kernel, rows = runner.kernel(form.name.lower(), spec), key.outer * key.inner
-        counts = self._reduces and self._indexed and launch.problem.options.divisor is None
         counters = min(-(-rows // _ROWS_PER_COUNTER), COUNT_SLOTS) if counts else 0
-        counting, has_workspace, partials_size = None, self._reduces, 0
+        counting, has_workspace, partials_size = None, reduces, 0
         if form is KernelForm.BACKWARD:
-            most = most_programs(runner.limits, launch.guess is not None)
+            most = most_programs(runner.limits, guessed)
             kernels = [(row_kernel, min(tiles * splits, most))]
         elif form is KernelForm.SPLIT_K:
             partials_size = PARTIAL_PLANES * splits * rows
@@ -187,10 +130,12 @@ class SoftmaxLauncher:
                 (row_kernel, tiles if key.grad is None else tiles * splits),
             ]
         else:
-            kernels, has_workspace = [(row_kernel, tiles)], self._reduces and tiles > 1
+            kernels, has_workspace = [(row_kernel, tiles)], reduces and tiles > 1
             if has_workspace:
                 warps = _COUNTER_THREADS // runner.limits.warp_size
-                count_spec = CountSpec(TYPE_NAMES[self._real], _COUNTER_THREADS, warps)
+                count_spec = CountSpec(
+                    TYPE_NAMES[real_dtype(key.logits.dtype)], _COUNTER_THREADS, warps
+                )
                 counting = runner.kernel("count", count_spec)
         return _Prepared(
             counting,
@@ -206,6 +151,30 @@ class SoftmaxLauncher:
             has_workspace,
             partials_size,
         )
+
+
+def _schedule_key(launch: Launch[Rjm]) -> ScheduleKey:
+    problem, result, stage = launch.problem, launch.result, launch.stage
+    loss, shape = problem.loss, problem.logits.shape
+    soft, backward = loss.is_soft(), stage is Stage.BACKWARD
+    return ScheduleKey(
+        outer=shape[0],
+        classes=shape[1],
+        inner=shape[2] if len(shape) == 3 else 1,
+        logits=layout_of(problem.logits),
+        probabilities=None if loss.has_indices() else layout_of(loss.target),
+        grad=None if launch.grad is None else layout_of(launch.grad),
+        soft=soft,
+        weighted=soft and loss.weight is not None,
+        evenly_smoothed=soft and is_evenly_smoothed(loss),
+        capped=loss.softcap is not None,
+        predicts=result.prediction is not None and not backward,
+        with_moment=result.entropy is not None,
+        differentiable_entropy=loss.differentiable_entropy,
+        with_entropy_gradient=problem.weighting.grad_entropy is not None,
+        sums_only=stage is Stage.SUMS,
+        backward=backward,
+    )
 
 
 def _view(address: int, layout: tuple[int, ...] | None) -> View:

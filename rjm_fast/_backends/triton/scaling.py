@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ..._losses.weighting import Weighting
 from .signature import DeviceLimits, address_of, number_and_address
 
 _MAX_PROGRAMS = 1 << 21  # AMD numbers a grid's threads in 32 bits
@@ -27,18 +28,19 @@ def scaling_types(real: str) -> Scaling:
     return Scaling(reals, real, reals, real, reals, "i32", real)
 
 
-def scaling_of(
-    sample_weight: Tensor | None,
-    divisor: float | Tensor,
-    grad_output: float | Tensor,
-    guess: float | None,
-) -> Scaling:
-    divisor, divisor_at = number_and_address(divisor)
-    stride = 1 if isinstance(grad_output, Tensor) and grad_output.dim() else 0
-    grad_output, grad_output_at = number_and_address(grad_output)
-    weight_at = address_of(sample_weight)
+def scaling_of(weighting: Weighting, rows: int) -> Scaling:
+    """Where no divisor is given and no kernel counts one, all `rows` count."""
+    given, divisor = weighting.grad_output, weighting.divisor
+    divisor, divisor_at = number_and_address(float(rows) if divisor is None else divisor)
+    grad_output, grad_output_at = number_and_address(given)
     return Scaling(
-        weight_at, divisor, divisor_at, grad_output, grad_output_at, stride, guess or 0.0
+        sample_weight=address_of(weighting.sample_weight),
+        divisor=divisor,
+        divisor_at=divisor_at,
+        grad_output=grad_output,
+        grad_output_at=grad_output_at,
+        grad_output_stride=1 if isinstance(given, Tensor) and given.dim() else 0,
+        guess=weighting.guess or 0.0,
     )
 
 

@@ -1,1 +1,0 @@
-"""What lies between the public functions and the backends: checks, the router and autograd."""

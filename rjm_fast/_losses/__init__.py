@@ -1,0 +1,1 @@
+"""One file for each loss. `loss.py` says what a loss is."""
