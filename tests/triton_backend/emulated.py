@@ -10,11 +10,10 @@ import pickle
 import struct
 import subprocess
 import sys
-from types import SimpleNamespace
 from unittest import mock
 
 from rjm_fast._backends.triton import TritonBackend
-from rjm_fast._backends.triton.signature import DeviceLimits
+from rjm_fast._backends.triton.signature import DeviceLimits, Runner
 from rjm_fast._backends.triton.tuning import DEFAULT
 
 from ..native import builds
@@ -72,7 +71,7 @@ class WithoutGpu(TritonBackend):
         return None
 
     def runner(self, device):
-        return SimpleNamespace(limits=self.limits, kernel=self.load)
+        return Runner(self.load, self.limits, self.tuning)
 
 
 class EmulatedTriton(Emulated, WithoutGpu):

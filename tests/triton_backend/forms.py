@@ -5,7 +5,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from rjm_fast._backends.triton import TritonBackend, launches
+from rjm_fast._backends.triton import TritonBackend, softmax
 from rjm_fast._backends.triton.tuning import Tuning
 
 from ..samples import LAYOUTS, OPTIONS, make_case
@@ -75,12 +75,13 @@ def drive(subject, monkeypatch):
     """Return a driver that also lists the schedules made, on a device of two processors."""
     driver = Driver(subject, monkeypatch)
     driver.schedules = []
-    make_schedule = launches.make_schedule
+    make_schedule = softmax.make_schedule
 
-    def recorded(key, tuning, limits):
-        driver.schedules.append(make_schedule(key, tuning, limits._replace(processors=2)))
+    def recorded(geometry, features, tuning, limits):
+        two = limits._replace(processors=2)
+        driver.schedules.append(make_schedule(geometry, features, tuning, two))
         return driver.schedules[-1]
 
-    monkeypatch.setattr(launches, "make_schedule", recorded)
-    monkeypatch.setattr(driver.backend, "_launchers", {})
+    monkeypatch.setattr(softmax, "make_schedule", recorded)
+    monkeypatch.setattr(driver.backend, "_runners", {})
     return driver

@@ -96,7 +96,7 @@ def check_launches():
     """
     from rjm_fast._backends.triton import runners
 
-    build, compile_kernel = runners.GpuRunner._build, runners.compile_kernel
+    build, compile_kernel = runners.gpu_kernel.__wrapped__, runners.compile_kernel
     launched, compiled, sizes = [], [], []
 
     def recorded(*given):
@@ -106,8 +106,9 @@ def check_launches():
         sizes[:] = [int(bits) // 8 for bits in declared]
         return kernel
 
-    def build_checked(runner, name, spec):
-        launch, formats = build(runner, name, spec), formats_of(spec)
+    @functools.cache
+    def build_checked(index, name, spec):
+        launch, formats = build(index, name, spec), formats_of(spec)
         declared = sizes[: len(formats)]  # Triton adds two of its own
         assert declared == list(map(struct.calcsize, formats))
 
@@ -125,5 +126,5 @@ def check_launches():
 
         return checked
 
-    runners.compile_kernel, runners.GpuRunner._build = recorded, build_checked
+    runners.compile_kernel, runners.gpu_kernel = recorded, build_checked
     return launched, compiled

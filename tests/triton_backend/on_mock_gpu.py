@@ -121,7 +121,7 @@ def test_a_failed_launch_says_whose_fault_it_is(set_variable, code, kind):
 def test_the_mock_refuses_what_a_driver_would(set_variable):
     set_variable("argument_count", 0)  # it would copy as many as the last kernel had
     spec = ResetSpec("fp32")
-    compiled_kernel = runners.compile_kernel("reset", spec, runners.of_gpu(1)._target)
+    compiled_kernel = runners.compile_kernel("reset", spec, runners._target_of(GPU.index))
 
     def zeros(types):
         return tuple(map(zeros, types)) if isinstance(types, tuple) else 0

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from rjm_fast._backends.triton import launches, scaling
+from rjm_fast._backends.triton import scaling, softmax
 
 from ..conformance import test_contract, test_extremes, test_values
 from ..problems import problem_of, run_backward, run_forward, run_step
@@ -100,8 +100,8 @@ def test_smoothing_that_a_tensor_turns_on_and_off(small):
 
 
 def test_the_sums_over_rows_loop_and_are_shared_out(small, monkeypatch):
-    monkeypatch.setattr(launches, "_ROWS_PER_COUNTER", 300)
-    monkeypatch.setattr(launches, "_COUNTER_THREADS", 64)
+    monkeypatch.setattr(softmax, "_ROWS_PER_COUNTER", 300)
+    monkeypatch.setattr(softmax, "_COUNTER_THREADS", 64)
     logits, target, options = make_case((600, 3), options={"weight": True}, device=small.device)
     loss, grad = small.step(logits, target, **options)
     expected = expect(logits, target, **options)
@@ -112,7 +112,7 @@ def test_the_sums_over_rows_loop_and_are_shared_out(small, monkeypatch):
 def test_the_losses_of_more_tiles_than_one_step_adds(small):
     logits, target, _ = make_case((2600, 100), device=small.device)
     assert_close(small.loss(logits, target), expect(logits, target).loss)
-    assert small.schedules[0].tiles > 8 * small.schedules[0].spec.threads
+    assert small.schedules[0].grid.tiles > 8 * small.schedules[0].spec.threads
 
 
 @pytest.mark.parametrize(("guess", "value"), [(1.0, 3.0), (0.0, -0.0), (torch.nan, 3.0)])

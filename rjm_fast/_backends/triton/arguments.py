@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from ..._losses.rjm import Rjm
+from .geometry import View, view_types
 from .reduction import Reduction, reduction_types
 from .scaling import Scaling, scaling_types
-from .signature import AlignedPointer, number_and_address, real_name
+from .signature import number_and_address, real_name
+from .tiles import TileSpec
 
 PARTIAL_PLANES = 14  # values in the partial of one split of a row
 
@@ -20,27 +22,19 @@ _LOG2_E = math.log2(math.e)
 _SMALLEST_FLOAT32 = torch.finfo(torch.float32).tiny
 
 
-@dataclasses.dataclass(frozen=True)
-class TileSpec:
-    """How a program reads and writes its tile, which is `block` classes by `rows` rows."""
+class Features(NamedTuple):
+    """What a launch asks of its kernel."""
 
-    block: int
-    rows: int
-    column: int  # classes down axis 0: `block`, or 16 bytes of a single row
-    warps: int
-    threads: int
-    registers: int  # a thread's cap, unless the kernel then spills; 0 leaves it to ptxas
-    across: bool  # neighbours in memory are rows, not classes
-    nested: bool  # a row has an inner coordinate as well as an outer one
-    column_partials: bool  # a single long row, whose columns keep a partial each until its end
-    peeled: bool  # the classes before and after a row's aligned body go in a tile of their own
-    vector: int  # this many neighbours are all inside a body or all outside it
-    span: int  # classes that the threads of a row load side by side
-    grad_span: int  # and store
-    # For each tensor: so many neighbours are adjacent and aligned; 0 promises nothing.
-    logits_width: int
-    target_width: int  # of probabilities, or of a teacher's logits
-    grad_width: int
+    soft: bool = False
+    weighted: bool = False  # soft, with a weight for each class
+    evenly_smoothed: bool = False  # see `is_evenly_smoothed`
+    capped: bool = False
+    predicts: bool = False
+    with_moment: bool = False  # for the entropy
+    differentiable_entropy: bool = False  # the state has the entropy's planes
+    with_entropy_gradient: bool = False
+    sums_only: bool = False  # it stops at the sums, and writes those
+    backward: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,15 +43,17 @@ class Specialization(TileSpec):
 
     logits_type: str  # Triton's name for it
     probability_type: str  # empty for index targets
+    # The fields of `Features`.
     soft: bool
-    weighted: bool  # soft, with a weight for each class
-    evenly_smoothed: bool  # see `is_evenly_smoothed`
+    weighted: bool
+    evenly_smoothed: bool
     capped: bool
     predicts: bool
-    with_moment: bool  # for the entropy
-    differentiable_entropy: bool  # the state has the entropy's planes
+    with_moment: bool
+    differentiable_entropy: bool
     with_entropy_gradient: bool
-    sums_only: bool  # it stops at the sums, and writes those
+    sums_only: bool
+    backward: bool
 
     @property
     def probabilities(self) -> bool:
@@ -127,14 +123,6 @@ def loss_scalars(loss: Rjm, double: bool) -> LossScalars:
     )
 
 
-class View(NamedTuple):
-    base: Any  # the address rounded down to VECTOR_BYTES, so that its alignment is a fact
-    offset: Any  # elements from there
-    outer_stride: Any
-    class_stride: Any
-    inner_stride: Any
-
-
 class Inputs(NamedTuple):
     logits: View
     probabilities: View
@@ -183,10 +171,6 @@ class KernelArguments(NamedTuple):
 class CountArguments(NamedTuple):
     inputs: Inputs
     reduction: Reduction
-
-
-def view_types(element: str) -> View:
-    return View(AlignedPointer(f"*{element}"), "i64", "i64", "i64", "i64")
 
 
 def _input_types(logits_type: str, probability_type: str) -> Inputs:

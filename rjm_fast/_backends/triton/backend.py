@@ -1,7 +1,8 @@
-"""Decides whether Triton can run here, and on which devices."""
+"""The table of Triton's kernels, and whether they can run here."""
 
 from __future__ import annotations
 
+import functools
 import importlib
 import re
 from collections.abc import Callable
@@ -11,18 +12,19 @@ import torch
 
 from .. import gpu
 from ..interface import Backend, BackendUnavailableError, Launch
-from .binary import BinaryLauncher
-from .distillation import DistillationLauncher
-from .launches import SoftmaxLauncher
+from .binary import launch_binary
+from .distillation import launch_distillation
 from .reduction import ResetSpec
 from .signature import Runner
+from .softmax import launch_softmax
 from .tuning import DEFAULT, Tuning
 
-# By the kernel's name. Each takes a runner and the tuning, and has a method `launch`.
-_LAUNCHERS: dict[str, Callable[[Runner, Tuning], Any]] = {
-    "softmax": SoftmaxLauncher,
-    "binary": BinaryLauncher,
-    "distillation": DistillationLauncher,
+Launcher = Callable[[Runner, Any], None]  # of its own kind of `Work`
+
+_LAUNCHERS: dict[str, Launcher] = {
+    "softmax": launch_softmax,
+    "binary": launch_binary,
+    "distillation": launch_distillation,
 }
 
 _OLDEST_TRITON = (3, 6)
@@ -66,9 +68,9 @@ class TritonBackend(Backend):
     def __init__(self, tuning: Tuning = DEFAULT) -> None:
         self.tuning = tuning
         self._version, self._interprets = _load_triton()
-        self.kernels = dict.fromkeys(_LAUNCHERS, self._launch)
+        self.kernels = {name: functools.partial(self._launch, x) for name, x in _LAUNCHERS.items()}
         self._gpu_refusals: dict[int, str | None] = {}
-        self._launchers: dict[tuple[str, torch.device], Any] = {}
+        self._runners: dict[torch.device, Runner] = {}
 
     def describe(self) -> str:
         how = "interpreted on the CPU" if self._interprets else "compiled on first use"
@@ -98,21 +100,20 @@ class TritonBackend(Backend):
         return None
 
     def runner(self, device: torch.device) -> Runner:
-        from .runners import InterpreterRunner, of_gpu
+        from .runners import interpreted, on_gpu
 
-        return InterpreterRunner() if self._interprets else of_gpu(device.index)
+        return interpreted(self.tuning) if self._interprets else on_gpu(device.index, self.tuning)
 
     def _device_of(self, launch: Launch) -> torch.device:
         return launch.problem.logits.device
 
-    def _launch(self, launch: Launch) -> None:
+    def _launch(self, launcher: Launcher, launch: Launch) -> None:
         device = self._device_of(launch)
-        launcher = self._launchers.get((launch.kernel, device))
-        if launcher is None:
+        runner = self._runners.get(device)
+        if runner is None:
             # Kernels get bare addresses, so nothing later would notice the wrong kind of memory.
             if refusal := self.refusal(device):
                 raise BackendUnavailableError(f"backend 'triton' cannot run on {device}: {refusal}")
-            launcher = _LAUNCHERS[launch.kernel](self.runner(device), self.tuning)
-            self._launchers[launch.kernel, device] = launcher
+            runner = self._runners[device] = self.runner(device)
         with gpu.made_current(device):
-            launcher.launch(launch)
+            launcher(runner, launch)

@@ -1,4 +1,4 @@
-"""Turns a `Launch` of the binary loss into launches of its kernel."""
+"""Launches the kernel of the binary loss."""
 
 from __future__ import annotations
 
@@ -10,9 +10,17 @@ from ..._losses.binary import Binary
 from ..binary_operands import Layout, Operands, Walk, layout_of, operands_of, walks_of
 from ..interface import Launch
 from .scaling import scaling_of
-from .signature import TYPE_NAMES, VECTOR_BYTES, AlignedPointer, Runner, address_of, real_name
-from .tiling import MOST_LAYOUTS, TiledArguments, TiledKernel, tiled_types
-from .tuning import Tuning
+from .signature import (
+    MOST_SETTINGS,
+    TYPE_NAMES,
+    VECTOR_BYTES,
+    AlignedPointer,
+    Runner,
+    address_of,
+    ceil_div,
+    real_name,
+)
+from .tile_loop import TiledArguments, TiledKernel, tiled_types
 
 _THREADS, _TILE = 128, 1024
 # Each program ends with an atomic, which costs as much as a tile. So it takes several.
@@ -89,46 +97,38 @@ def _describe(walk: Walk | None, count: int, aligned: bool) -> tuple[OperandSpec
     return OperandSpec(TYPE_NAMES[walk.dtype], len(walk.dimensions)), dimensions
 
 
-class BinaryLauncher:
-    """Runs the launches of one device."""
+@functools.lru_cache(MOST_SETTINGS)
+def _settings(
+    runner: Runner, layout: Layout, aligned: tuple[bool, ...], reduce: bool
+) -> tuple[TiledKernel, int, tuple[Any, ...]]:
+    """Return the kernel, the number of elements, and each operand's dimensions."""
+    assert layout[0] is not None
+    count, walks = layout[0][1].numel(), walks_of(layout)
+    described = [_describe(walk, count, x) for walk, x in zip(walks, aligned, strict=True)]
+    specs, dimensions = zip(*described, strict=True)
+    operands = dict(zip(Operands._fields, specs, strict=True))
+    element = operands["logits"].element
+    real = real_name(element)
+    if not (operands["losses"].element or reduce):
+        operands["losses"] = OperandSpec(real)
+    if not operands["grad"].element:
+        operands["grad"] = OperandSpec(element)
+    spans = (sum(size * step for size, step in walk.dimensions) for walk in walks if walk)
+    index = "i32" if max(count + _TILE, *spans) < _INT32_END else "i64"
+    spec = BinarySpec(**operands, index=index, warps=_THREADS // runner.limits.warp_size)
+    tiles = ceil_div(count, _TILE)
+    programs = min(tiles, _PROGRAMS_PER_PROCESSOR * runner.limits.processors)
+    return TiledKernel(runner, "binary", spec, real, tiles, programs), count, dimensions
 
-    def __init__(self, runner: Runner, tuning: Tuning) -> None:
-        self._runner = runner
-        self._prepared = functools.lru_cache(MOST_LAYOUTS)(self._prepare)
 
-    def launch(self, launch: Launch[Binary]) -> None:
-        operands = operands_of(launch)
-        addresses = [address_of(operand) for operand in operands]
-        aligned = tuple([address % VECTOR_BYTES == 0 for address in addresses])
-        weighting = launch.problem.weighting
-        reduce = weighting.reduce
-        kernel, count, dimensions = self._prepared(layout_of(operands), aligned, reduce)
-        if operands.grad_outputs is not None:  # it has strides, and so is one of the operands
-            weighting = dataclasses.replace(weighting, grad_output=1.0)
-        kernel.launch(
-            BinaryArguments(count, *map(Operand, addresses, dimensions)),
-            scaling_of(weighting, count),
-            launch.result.loss if reduce else None,
-        )
-
-    def _prepare(
-        self, layout: Layout, aligned: tuple[bool, ...], reduce: bool
-    ) -> tuple[TiledKernel, int, tuple[Any, ...]]:
-        assert layout[0] is not None
-        count, walks = layout[0][1].numel(), walks_of(layout)
-        described = (
-            _describe(*each) for each in zip(walks, [count] * len(walks), aligned, strict=True)
-        )
-        specs, dimensions = zip(*described, strict=True)
-        logits, target, weight, pos_weight, outputs, losses, grad = specs
-        real = real_name(logits.element)
-        if not (losses.element or reduce):
-            losses = OperandSpec(real)
-        spans = (sum(size * step for size, step in walk.dimensions) for walk in walks if walk)
-        index = "i32" if max(count + _TILE, *spans) < _INT32_END else "i64"
-        grad = grad if grad.element else OperandSpec(logits.element)
-        warps = _THREADS // self._runner.limits.warp_size
-        spec = BinarySpec(logits, target, weight, pos_weight, outputs, losses, grad, index, warps)
-        tiles = -(-count // _TILE)
-        programs = min(tiles, _PROGRAMS_PER_PROCESSOR * self._runner.limits.processors)
-        return TiledKernel(self._runner, "binary", spec, real, tiles, programs), count, dimensions
+def launch_binary(runner: Runner, launch: Launch[Binary]) -> None:
+    operands, weighting = operands_of(launch), launch.problem.weighting
+    addresses = [address_of(operand) for operand in operands]
+    aligned = tuple([address % VECTOR_BYTES == 0 for address in addresses])
+    kernel, count, dimensions = _settings(runner, layout_of(operands), aligned, weighting.reduce)
+    if operands.grad_outputs is not None:  # it has strides, and so is one of the operands
+        weighting = dataclasses.replace(weighting, grad_output=1.0)
+    own = BinaryArguments(count, *map(Operand, addresses, dimensions))
+    kernel.launch(
+        own, scaling_of(weighting, count), launch.result.loss if weighting.reduce else None
+    )

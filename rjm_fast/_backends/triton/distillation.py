@@ -1,4 +1,4 @@
-"""Turns a `Launch` of the distillation loss into launches of its kernel."""
+"""Launches the kernel of the distillation loss."""
 
 from __future__ import annotations
 
@@ -12,11 +12,22 @@ from torch import Tensor
 
 from ..._losses.distillation import Distillation
 from ..interface import Launch
-from .arguments import TileSpec, View, view_types
+from .geometry import Geometry, Placement, View, geometry_of, placement_of, view_of, view_types
 from .scaling import scaling_of
-from .schedule import Layout, ScheduleKey, distillation_tile, layout_of
-from .signature import TYPE_NAMES, VECTOR_BYTES, Runner, address_of, number_and_address, real_name
-from .tiling import MOST_LAYOUTS, TiledArguments, TiledKernel, tiled_types
+from .signature import (
+    MOST_SETTINGS,
+    REGISTER_FILE,
+    TYPE_NAMES,
+    VECTOR_BYTES,
+    DeviceLimits,
+    Runner,
+    address_of,
+    ceil_div,
+    number_and_address,
+    real_name,
+)
+from .tile_loop import TiledArguments, TiledKernel, tiled_types
+from .tiles import Demand, TileSpec, tile_for
 from .tuning import Tuning
 
 _LOG2_E = math.log2(math.e)
@@ -105,31 +116,39 @@ class DistillationSpec(TileSpec):
         return tiled_types(real, own)
 
 
+@functools.lru_cache(maxsize=16)
 def _mixture(beta: float, double: bool) -> Mixture:
     minor, odds = min(beta, 1 - beta), beta / (1 - beta)
     far = min((42 if double else 20) - math.log(minor), 700.0 if double else 85.0)
-    most_distance = (1020 if double else 124) - math.log2(max(odds, 1.0))
-    weights = 1.0 if beta > 0.5 else -1.0, minor, 1 - minor, odds, 1 - beta, math.log1p(-beta)
-    return Mixture(*weights, far, math.exp(far), most_distance)
+    return Mixture(
+        toward_minor=1.0 if beta > 0.5 else -1.0,
+        minor=minor,
+        major=1 - minor,
+        odds=odds,
+        student_weight=1 - beta,
+        log_student_weight=math.log1p(-beta),
+        far=far,
+        far_ratio=math.exp(far),
+        most_distance=(1020 if double else 124) - math.log2(max(odds, 1.0)),
+    )
 
 
-@functools.lru_cache(maxsize=64)
-def _scalars(beta: float, temperature: float, scales: tuple[float, ...], double: bool) -> Scalars:
-    logit_scale, softcap, teacher_scale, teacher_softcap = scales
-    larger = max(softcap or logit_scale, teacher_softcap or teacher_scale)
+def _scalars(loss: Distillation, double: bool) -> Scalars:
+    temperature = loss.temperature
+    larger = max(loss.softcap or loss.logit_scale, loss.teacher_softcap or loss.teacher_logit_scale)
 
-    def levels(scale: float, softcap: float) -> Levels:
+    def levels(scale: float, softcap: float | None) -> Levels:
         unit = softcap or scale
         return Levels(unit / temperature * _LOG2_E, -2 * _LOG2_E * scale / unit, unit / larger)
 
     return Scalars(
-        student=levels(logit_scale, softcap),
-        teacher=levels(teacher_scale, teacher_softcap),
+        student=levels(loss.logit_scale, loss.softcap),
+        teacher=levels(loss.teacher_logit_scale, loss.teacher_softcap),
         ratio_unit=larger / temperature,
         ratio_unit_log2=larger / temperature * _LOG2_E,
         inverse_ratio_unit=temperature / larger,
-        chain=logit_scale / temperature,
-        mixture=_mixture(beta or 0.5, double),
+        chain=loss.logit_scale / temperature,
+        mixture=_mixture(loss.jsd_beta or 0.5, double),
     )
 
 
@@ -142,77 +161,70 @@ def _divergence(loss: Distillation) -> str:
     return {0: "forward", 0.5: "jeffries-matusita", 1: "reverse"}.get(loss.q, "amari")
 
 
-def _view(tensor: Tensor | None, layout: Layout | None) -> View:
-    if tensor is None or layout is None:
-        return View(0, 0, 0, 0, 0)
-    return View(tensor.data_ptr() & -VECTOR_BYTES, *layout[1:])
+def distillation_tile(geometry: Geometry, tuning: Tuning, limits: DeviceLimits) -> TileSpec:
+    """A row that does not fit one block is read a block at a time, and is never split."""
+    dtype, per_thread = geometry.logits.dtype, tuning.distillation_per_thread
+    sizes = dataclasses.replace(
+        tuning,
+        held_classes=32 * tuning.distillation_warps * per_thread,
+        held_per_thread=per_thread,
+        held_warps=tuning.distillation_warps,
+        across_classes=per_thread,
+        stream_vectors=max(per_thread * min(dtype.itemsize, 4) // VECTOR_BYTES, 1),
+        stream_warps=tuning.distillation_warps,
+    )
+    tile = tile_for(geometry, Demand(cost=2 if dtype is torch.float64 else 1), sizes, limits)
+    registers = min(tuning.distillation_registers, REGISTER_FILE // tile.threads)
+    return dataclasses.replace(tile, registers=registers)
 
 
-class DistillationLauncher:
-    """Runs the launches of one device."""
+@functools.lru_cache(MOST_SETTINGS)
+def _settings(
+    runner: Runner,
+    shape: tuple[int, ...],
+    placements: tuple[Placement, Placement, Placement],
+    **features: Any,  # of `DistillationSpec`
+) -> tuple[TiledKernel, Geometry]:
+    geometry = geometry_of(shape, *placements)
+    assert geometry.target is not None
+    spec = DistillationSpec(
+        **vars(distillation_tile(geometry, runner.tuning, runner.limits)),
+        **features,
+        logits_type=TYPE_NAMES[geometry.logits.dtype],
+        teacher_type=TYPE_NAMES[geometry.target.dtype],
+    )
+    tiles, real = ceil_div(geometry.outer * geometry.inner, spec.rows), real_name(spec.logits_type)
+    return TiledKernel(runner, "distillation", spec, real, tiles, programs=tiles), geometry
 
-    def __init__(self, runner: Runner, tuning: Tuning) -> None:
-        self._runner, self._tuning = runner, tuning
-        self._prepared = functools.lru_cache(MOST_LAYOUTS)(self._prepare)
 
-    def launch(self, launch: Launch[Distillation]) -> None:
-        problem, result, grad = launch.problem, launch.result, launch.grad
-        loss, logits, weighting = problem.loss, problem.logits, problem.weighting
-        teacher_logits = loss.teacher_logits
-        given = ScheduleKey(
-            outer=logits.shape[0],
-            classes=logits.shape[1],
-            inner=math.prod(logits.shape[2:]),
-            logits=layout_of(logits),
-            probabilities=layout_of(teacher_logits),
-            grad=None if grad is None else layout_of(grad),
-        )
-        kernel, key = self._prepared(
-            given,
-            _divergence(loss),
-            loss.softcap is not None,
-            loss.teacher_softcap is not None,
-            result.entropy is not None,
-        )
-        q, q_at = number_and_address(loss.q)
-        scales = (
-            *(loss.logit_scale, loss.softcap or 0.0),
-            *(loss.teacher_logit_scale, loss.teacher_softcap or 0.0),
-        )
-        double = logits.dtype is torch.float64
-        own = DistillationArguments(
-            logits=_view(logits, key.logits),
-            teacher=_view(teacher_logits, key.probabilities),
-            grad=_view(grad, key.grad),
-            rows=key.outer * key.inner,
-            inner=key.inner,
-            classes=key.classes,
-            by_row=ByRow(
-                mask=address_of(weighting.mask),
-                losses=0 if weighting.reduce else address_of(result.loss),
-                row_loss=address_of(result.row_loss),
-                entropy=address_of(result.entropy),
-            ),
-            q=q,
-            q_at=q_at,
-            scalars=_scalars(loss.jsd_beta or 0.0, loss.temperature, scales, double),
-        )
-        scaling = scaling_of(weighting, key.outer * key.inner)
-        kernel.launch(own, scaling, result.loss if weighting.reduce else None)
-
-    def _prepare(
-        self, key: ScheduleKey, divergence: str, capped: bool, teacher_capped: bool, entropy: bool
-    ) -> tuple[TiledKernel, ScheduleKey]:
-        key, tile = distillation_tile(key, self._tuning, self._runner.limits)
-        assert key.probabilities is not None
-        spec = DistillationSpec(
-            **vars(tile),
-            logits_type=TYPE_NAMES[key.logits.dtype],
-            teacher_type=TYPE_NAMES[key.probabilities.dtype],
-            divergence=divergence,
-            capped=capped,
-            teacher_capped=teacher_capped,
-            with_entropy=entropy,
-        )
-        tiles, real = -(-key.outer * key.inner // tile.rows), real_name(spec.logits_type)
-        return TiledKernel(self._runner, "distillation", spec, real, tiles, tiles), key
+def launch_distillation(runner: Runner, launch: Launch[Distillation]) -> None:
+    problem, result, grad = launch.problem, launch.result, launch.grad
+    loss, logits, weighting = problem.loss, problem.logits, problem.weighting
+    kernel, geometry = _settings(
+        runner,
+        logits.shape,
+        (placement_of(logits), placement_of(loss.teacher_logits), placement_of(grad)),
+        divergence=_divergence(loss),
+        capped=loss.softcap is not None,
+        teacher_capped=loss.teacher_softcap is not None,
+        with_entropy=result.entropy is not None,
+    )
+    rows, (q, q_at) = geometry.outer * geometry.inner, number_and_address(loss.q)
+    own = DistillationArguments(
+        logits=view_of(logits, geometry.logits),
+        teacher=view_of(loss.teacher_logits, geometry.target),
+        grad=view_of(grad, geometry.grad),
+        rows=rows,
+        inner=geometry.inner,
+        classes=geometry.classes,
+        by_row=ByRow(
+            mask=address_of(weighting.mask),
+            losses=0 if weighting.reduce else address_of(result.loss),
+            row_loss=address_of(result.row_loss),
+            entropy=address_of(result.entropy),
+        ),
+        q=q,
+        q_at=q_at,
+        scalars=_scalars(loss, logits.dtype is torch.float64),
+    )
+    kernel.launch(own, scaling_of(weighting, rows), result.loss if weighting.reduce else None)

@@ -15,7 +15,16 @@ import triton.language as tl
 
 from .. import gpu
 from .kernels import KERNELS
-from .signature import REGISTER_FILE, VECTOR_BYTES, AlignedPointer, DeviceLimits, Kernel, Spec
+from .signature import (
+    REGISTER_FILE,
+    VECTOR_BYTES,
+    AlignedPointer,
+    DeviceLimits,
+    Kernel,
+    Runner,
+    Spec,
+)
+from .tuning import Tuning
 
 _MOST_REGISTERS = 255  # of an NVIDIA thread
 
@@ -80,55 +89,47 @@ def _load(compiled: Any) -> Any:
     return compiled
 
 
-class GpuRunner:
-    """Loads kernels on one GPU, which must be current whenever they are launched."""
-
-    def __init__(self, index: int) -> None:
-        self._index = index
-        with _building_on(index):
-            self._driver = triton.runtime.driver.active
-            self._target = self._driver.get_current_target()
-        processors = torch.cuda.get_device_properties(index).multi_processor_count
-        self.limits = DeviceLimits(self._target.warp_size, processors)
-        self._kernels: dict[tuple[str, Spec], Kernel] = {}
-
-    def kernel(self, name: str, spec: Spec) -> Kernel:
-        kernel = self._kernels.get((name, spec))
-        if kernel is None:
-            kernel = self._kernels[name, spec] = self._build(name, spec)
-        return kernel
-
-    def _build(self, name: str, spec: Spec) -> Kernel:
-        with _building_on(self._index):
-            compiled = _load(
-                compile_unspilled(name, spec, self._target, lambda x: _load(x).n_spills)
-            )
-        index, current_stream = self._index, self._driver.get_current_stream
-
-        def launch(programs: int, args: tuple[Any, ...]) -> None:
-            try:
-                compiled[programs, 1, 1](args, spec, stream=current_stream(index))
-            except RuntimeError as error:
-                raise gpu.classified(error) from error
-
-        return launch
+def _target_of(index: int) -> Any:
+    with _building_on(index):
+        return triton.runtime.driver.active.get_current_target()
 
 
-of_gpu = functools.cache(GpuRunner)
+@functools.cache
+def gpu_kernel(index: int, name: str, spec: Spec) -> Kernel:
+    """Load a kernel on one GPU, which must be current whenever the kernel is launched."""
+    target = _target_of(index)
+    with _building_on(index):
+        compiled = _load(compile_unspilled(name, spec, target, lambda x: _load(x).n_spills))
+    current_stream = triton.runtime.driver.active.get_current_stream
+
+    def launch(programs: int, args: tuple[Any, ...]) -> None:
+        try:
+            compiled[programs, 1, 1](args, spec, stream=current_stream(index))
+        except RuntimeError as error:
+            raise gpu.classified(error) from error
+
+    return launch
 
 
-class InterpreterRunner:
-    limits = DeviceLimits(warp_size=32, processors=2)
+def on_gpu(index: int, tuning: Tuning) -> Runner:
+    processors = torch.cuda.get_device_properties(index).multi_processor_count
+    limits = DeviceLimits(_target_of(index).warp_size, processors)
+    return Runner(functools.partial(gpu_kernel, index), limits, tuning)
 
-    def kernel(self, name: str, spec: Spec) -> Kernel:
-        types = spec.argument_types()
 
-        def launch(programs: int, args: tuple[Any, ...]) -> None:
-            # Infinities and NaNs are part of the arithmetic here.
-            with numpy.errstate(all="ignore"):
-                KERNELS[name][(programs,)](_typed(args, types), spec)
+def _interpreted_kernel(name: str, spec: Spec) -> Kernel:
+    types = spec.argument_types()
 
-        return launch
+    def launch(programs: int, args: tuple[Any, ...]) -> None:
+        # Infinities and NaNs are part of the arithmetic here.
+        with numpy.errstate(all="ignore"):
+            KERNELS[name][(programs,)](_typed(args, types), spec)
+
+    return launch
+
+
+def interpreted(tuning: Tuning) -> Runner:
+    return Runner(_interpreted_kernel, DeviceLimits(warp_size=32, processors=2), tuning)
 
 
 _NUMPY_TYPES = {"i32": "int32", "i64": "int64", "fp32": "float32", "fp64": "float64"}

@@ -9,13 +9,17 @@ compilation. An absent tensor is address 0, and a tensor `x_at` takes the place 
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from .tuning import Tuning
+
 VECTOR_BYTES = 16
+MOST_SETTINGS = 1024  # that a launcher caches
 REGISTER_FILE = 65536  # registers of an NVIDIA multiprocessor
 TYPE_NAMES = {
     torch.float32: "fp32",
@@ -53,11 +57,17 @@ class DeviceLimits(NamedTuple):
     processors: int
 
 
-class Runner(Protocol):
-    limits: DeviceLimits
+@dataclasses.dataclass(frozen=True, eq=False)
+class Runner:
+    """Runs kernels on one device. Launchers cache their settings by its identity."""
 
-    def kernel(self, name: str, spec: Spec) -> Kernel:
-        """Return a kernel of `KERNELS`, ready to launch. It is compiled only once."""
+    kernel: Callable[[str, Spec], Kernel]  # loads one of `KERNELS`, and compiles it only once
+    limits: DeviceLimits
+    tuning: Tuning
+
+
+def ceil_div(size: int, step: int) -> int:
+    return -(-size // step)
 
 
 def real_name(logits_type: str) -> str:

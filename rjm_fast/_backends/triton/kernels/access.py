@@ -18,7 +18,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..arguments import Inputs, View
+from ..arguments import Inputs
+from ..geometry import View
 
 
 class Rows(NamedTuple):

@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 
 from ..binary import BinaryArguments, Operand
-from ..tiling import TiledArguments
+from ..tile_loop import TiledArguments
 from .row_math import not_null, number_or_tensor
-from .tiling import as_real, for_each_tile
+from .tile_loop import as_real, for_each_tile
 
 LN_2, LOG2_E = tl.constexpr(math.log(2)), tl.constexpr(math.log2(math.e))
 # What ln 2 loses when it is rounded to each type.

@@ -18,7 +18,7 @@ import triton
 import triton.language as tl
 
 from ..distillation import DistillationArguments, Levels, Scalars
-from ..tiling import TiledArguments
+from ..tile_loop import TiledArguments
 from .access import (
     ClassIndex,
     Rows,
@@ -40,7 +40,7 @@ from .scaling import (
     store_rows,
     weighted_loss,
 )
-from .tiling import as_real, for_each_tile
+from .tile_loop import as_real, for_each_tile
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 

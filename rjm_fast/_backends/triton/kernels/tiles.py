@@ -7,7 +7,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..arguments import KernelArguments, View
+from ..arguments import KernelArguments
+from ..geometry import View
 from .access import (
     ClassIndex,
     Rows,

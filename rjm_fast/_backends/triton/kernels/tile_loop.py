@@ -1,11 +1,11 @@
-"""The device's half of ``triton/tiling.py``."""
+"""The device's half of ``triton/tile_loop.py``."""
 
 # mypy: disable-error-code="untyped-decorator"
 
 import triton
 import triton.language as tl
 
-from ..tiling import TiledArguments
+from ..tile_loop import TiledArguments
 from .reduction import add_up_parts, store_part
 from .row_math import not_null, number_or_tensor
 from .scaling import guess_was_wrong, inverse_of

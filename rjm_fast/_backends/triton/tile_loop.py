@@ -13,8 +13,6 @@ from .reduction import Reduction, ResetSpec, new_workspace, reduction_of, reduct
 from .scaling import Scaling, most_programs, scaling_types
 from .signature import Runner, Spec
 
-MOST_LAYOUTS = 256
-
 
 class TiledArguments(NamedTuple):
     tiles: Any
