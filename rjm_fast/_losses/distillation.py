@@ -26,6 +26,9 @@ from .weighting import product
 _CONFIDENT = 0.75
 # A log-ratio at which the smaller probability is 0 in any dtype.
 _BEYOND_REACH = 1e4
+# For a class masked with the lowest finite logit, log(p / y) may overflow where its product with a
+# probability does not. So it is kept this many times smaller until then.
+_RATIO_HEADROOM = 256.0
 
 
 def check_shapes(student: tuple[int, ...], teacher: tuple[int, ...], class_dim: int) -> None:
@@ -152,15 +155,18 @@ def _softmax(logits: Tensor, scale: float, softcap: float | None, temperature: f
 class _Pair(NamedTuple):
     log_p: Tensor
     log_y: Tensor
-    log_ratio: Tensor  # log(p / y), and 0 where both mask the class
+    small_ratio: Tensor  # log(p / y) / _RATIO_HEADROOM, and 0 where both mask the class
 
 
 def _pair(student: _Softmax, teacher: _Softmax) -> _Pair:
-    # The gaps are subtracted first, which is exact where the models nearly agree.
-    difference = student.gap - teacher.gap * (teacher.unit / student.unit)
-    log_ratio = difference * student.unit - (student.log_sum - teacher.log_sum)
+    # The gaps are subtracted first, which is exact where the models nearly agree. In this
+    # unit neither grows, so neither overflows.
+    unit = student.unit + teacher.unit
+    difference = student.gap * (student.unit / unit) - teacher.gap * (teacher.unit / unit)
+    of_sums = (student.log_sum - teacher.log_sum) / _RATIO_HEADROOM
+    small_ratio = difference * (unit / _RATIO_HEADROOM) - of_sums
     both_masked = (student.gap == -torch.inf) & (teacher.gap == -torch.inf)
-    return _Pair(student.log(), teacher.log(), log_ratio.masked_fill(both_masked, 0.0))
+    return _Pair(student.log(), teacher.log(), small_ratio.masked_fill(both_masked, 0.0))
 
 
 class _Divergence(NamedTuple):
@@ -173,25 +179,25 @@ class _Divergence(NamedTuple):
     hardly_overlaps: Tensor  # the rows for which the second form has more digits
 
 
-def _excess(share: Tensor, overlap: Tensor, power: Tensor, log_ratio: Tensor) -> Tensor:
-    """Return ``(share - overlap) / power``, where ``overlap = share * exp(power * log_ratio)``."""
+def _excess(share: Tensor, overlap: Tensor, power: Tensor, small_ratio: Tensor) -> Tensor:
+    """Return ``(share - overlap) / power``, where ``overlap = share * ratio ** power``."""
     at_limit = power < (1e-290 if power.dtype is torch.float64 else 1e-30)
     power = power.masked_fill(at_limit, 1.0)
-    exponent = power * log_ratio
+    exponent = power * _RATIO_HEADROOM * small_ratio
     near = exponent.abs() < 1
     excess = torch.where(near, -share * torch.where(near, exponent, 0.0).expm1(), share - overlap)
-    limit = -share * torch.where(at_limit & (share != 0), log_ratio, 0.0)
+    limit = -share * torch.where(at_limit & (share != 0), small_ratio, 0.0) * _RATIO_HEADROOM
     return torch.where(at_limit, limit, excess / power)
 
 
 def _amari(pair: _Pair, given_q: float | Tensor) -> _Divergence:
-    log_p, log_y, log_ratio = pair
+    log_p, log_y, small_ratio = pair
     # 1 - q comes before any narrowing, which would round a q near 1 to 1.
     q, rest = (log_p.new_zeros(()) + in_dtype(x, log_p.dtype) for x in (given_q, 1 - given_q))
     p, y = log_p.exp(), log_y.exp()
     overlap = (product(q, log_p) + product(rest, log_y)).exp()
-    pull = _excess(p, overlap, rest, -log_ratio)
-    by_terms = _total(_excess(y, overlap, q, log_ratio) + pull)
+    pull = _excess(p, overlap, rest, -small_ratio)
+    by_terms = _total(_excess(y, overlap, q, small_ratio) + pull)
     at_end = (q == 0) | (rest == 0)
     hardly = (_total(overlap) < 0.5) & ~at_end
     by_overlap = (1 - _total(overlap)) / (q * rest).masked_fill(~hardly, 1.0)
@@ -210,7 +216,7 @@ def _against_mixture(log_ratio: Tensor, own: Tensor, other: Tensor) -> tuple[Ten
 
 def _jensen_shannon(pair: _Pair, given_beta: float | Tensor) -> _Divergence:
     beta = pair.log_p.new_zeros((), dtype=widest_dtype(pair.log_p.device)) + given_beta
-    log_ratio = pair.log_ratio.clamp(-_BEYOND_REACH, _BEYOND_REACH)
+    log_ratio = (pair.small_ratio * _RATIO_HEADROOM).clamp(-_BEYOND_REACH, _BEYOND_REACH)
     p, y = pair.log_p.exp(), pair.log_y.exp()
     over_p, over_weighted_p = _against_mixture(-log_ratio, 1 - beta, beta)
     over_y, over_weighted_y = _against_mixture(log_ratio, beta, 1 - beta)

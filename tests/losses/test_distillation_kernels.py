@@ -137,6 +137,32 @@ def test_classes_that_one_model_masks(kernel, divergence, shape):
 
 
 @each_divergence
+@pytest.mark.parametrize(
+    ("dtype", "shape"),
+    [(torch.float32, SHORT), (torch.bfloat16, LONG), (torch.float64, SHORT)],
+    ids=str,
+)
+def test_the_lowest_finite_logit_in_one_model_gives_a_finite_loss(kernel, divergence, dtype, shape):
+    masked, other = models(shape, dtype)
+    masked[:, 2], other[:, 2] = torch.finfo(dtype).min, 0
+    confident = other.clone()
+    confident[0, 2] = 14  # most of its mass is on the masked class
+
+    def check_both_ways(other, other_scale=1.0, **options):
+        options |= {"reduction": "none", **divergence}
+        assert (
+            check(kernel, other, masked, logit_scale=other_scale, **options).loss.isfinite().all()
+        )
+        found = check(kernel, masked, other, teacher_logit_scale=other_scale, **options)
+        assert found.loss.isfinite().all()
+
+    check_both_ways(confident)
+    check_both_ways(confident, other_scale=0.3)
+    if dtype is not torch.float64:  # the log-ratio overflows, and would in the reference too
+        check_both_ways(other, temperature=0.8)
+
+
+@each_divergence
 @pytest.mark.parametrize("shape", [SHORT, LONG], ids=str)
 def test_confident_models_keep_their_digits(kernel, divergence, shape):
     z, t = torch.randn(2, *shape)
