@@ -75,7 +75,7 @@ class LogProbs:
             return self.theirs.apply(*arguments)
 
         def fused(product: Product) -> tuple[Any, ...]:
-            input, shard = product.input, product.gathered().shard(vocab_size)
+            input, shard = product.input, product.shard(vocab_size)
             given: dict[str, Any] = {
                 "linear_bias": shard.bias,
                 "logit_scale": scale,

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import gc
 
 import accelerate
 import peft
@@ -11,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from accelerate.state import AcceleratorState
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from trl.models.activation_offloading import get_act_offloading_ctx_manager
 
 from rjm_fast._base import compat
@@ -128,6 +130,20 @@ def test_anomaly_detection():
     after(PassOn.apply)(model.lm_head)
     with torch.autograd.detect_anomaly():
         assert_trains_right(patch(model), stock)
+
+
+@pytest.mark.parametrize("name", ["patch", "DPO"])
+def test_a_weight_that_a_hook_releases_is_not_kept_until_backward(name, tmp_path):
+    model = patch(make_pair()[0]) if name == "patch" else patch_trainer(make(name, tmp_path)).model
+    (tokens, labels), weight = make_batch(), model.lm_head.weight
+    memory = StorageWeakRef(weight.untyped_storage())
+    after(lambda _: setattr(weight, "data", weight.new_empty(0)))(model.lm_head)  # as ZeRO-3 does
+    gc.disable()
+    try:
+        output = model(tokens, labels=labels, **({"fused_lm_head": True} if name == "DPO" else {}))
+        assert output.loss.requires_grad and memory.expired()
+    finally:
+        gc.enable()
 
 
 def test_a_retained_graph_gives_the_same_gradient_again():

@@ -110,6 +110,13 @@ def _make(name, how, folder):
 
 def _trls_other_trainer(name, how, folder):
     expected, trainer = heads.train(_make(name, how, folder)), _make(name, how, folder)
+    stock, sharded_classes = trainer.training_step, "tp_size" in how and name in heads.COLUMNS
+
+    def training_step(*arguments):  # the other trainers generate in it, which needs all logits
+        with nothing_gathered() if sharded_classes else contextlib.nullcontext():
+            return stock(*arguments)
+
+    trainer.training_step = training_step
     heads.assert_same_training(heads.train_on_our_head(trainer), expected)
 
 
