@@ -21,12 +21,12 @@ def _describe_on_its_device(describer, tensor, **settings):
     return dataclasses.replace(_DESCRIBE(describer, tensor, **settings), device=device_of(tensor))
 
 
-def compile_for(mode, function, *, fullgraph, backend=None, **settings):
+def compile_for(tensors, function, *, fullgraph, backend=None, mode=None, **settings):
     assert fullgraph, "the code between two graphs would run outside the simulation"
 
     def run_simulated(graph, example_inputs):
         def run(*inputs):
-            with mock.patch.multiple(torch.cuda, **mode.runtime.answers()), mode:
+            with mock.patch.multiple(torch.cuda, **tensors.runtime.answers()), tensors:
                 return graph(*inputs)
 
         return run
