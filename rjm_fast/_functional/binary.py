@@ -6,6 +6,7 @@ from torch import Tensor
 
 from .._base import compat
 from .._base.checks import given
+from .._losses.binary import beside
 from .._ops.form import Call
 from .._ops.options import checked
 from . import calls
@@ -57,7 +58,11 @@ def binary_rjm_loss_with_logits(
     """
     if size_average is not None or reduce is not None:
         reduction = compat.legacy_reduction(size_average, reduce)
-    tensors = {"input": input, "target": target, **given(weight=weight, pos_weight=pos_weight)}
+    factors = given(weight=weight, pos_weight=pos_weight)
+    if isinstance(input, Tensor):
+        # Inside the operator, a CUDA graph would record the move, and replay its first value.
+        factors |= {k: beside(x, input.device) for k, x in factors.items() if isinstance(x, Tensor)}
+    tensors = {"input": input, "target": target, **factors}
     loss = calls.BINARY(Call(checked(reduction), backend), tensors).loss
     assert loss is not None
     return loss

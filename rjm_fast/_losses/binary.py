@@ -72,12 +72,17 @@ class Binary(Loss):
         return values if self.weight is None else values * self.weight.to(values.dtype)
 
 
+def beside(factor: Tensor, device: torch.device) -> Tensor:
+    """Move a weight that is a 0-d CPU tensor. As in torch, that goes with any device."""
+    is_scalar = factor.dim() == 0 and factor.is_cpu
+    return factor.to(device, non_blocking=device.type == "cuda") if is_scalar else factor
+
+
 def _checked_factor(name: str, factor: Tensor, layout: Layout) -> Tensor:
     """Return a weight in a dtype that the kernels read, and no larger than it came."""
     if factor.is_complex():
         raise TypeError(f"{name} must be real, got {factor.dtype}")
-    if factor.dim() == 0 and factor.is_cpu:  # as in torch, it goes with any device
-        factor = factor.to(layout.device, non_blocking=layout.device.type == "cuda")
+    factor = beside(factor, layout.device)
     checks.check_device(name, factor, layout.device)
     sizes = zip(factor.shape[::-1], layout.shape[::-1], strict=False)
     if factor.dim() > len(layout.shape) or any(own != 1 and own != full for own, full in sizes):
