@@ -160,6 +160,10 @@ def tensor_without_storage(
     return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)  # type: ignore
 
 
+# What such a tensor gets for a change of dtype or device. Without it, none is recognised.
+CONVERSION = _private("ops.aten._to_copy.default", None)
+
+
 def is_dtensor(value: object) -> bool:
     if type(value) is Tensor:
         return False

@@ -87,7 +87,7 @@ class Placeholder(Tensor):
             is_gradient = first.source.compute is _unknown_gradient
             if is_gradient and func is _aten.isnan.default:  # asked by detect_anomaly
                 return torch.zeros((), dtype=torch.bool, device=first.device).expand(first.shape)
-            if func is _aten._to_copy.default:
+            if func is compat.CONVERSION:
                 device, dtype = named.get("device") or first.device, named.get("dtype", first.dtype)
                 # A gradient is narrowed where its tensor was widened.
                 is_exact = is_gradient or _widens(first.dtype, dtype)

@@ -319,6 +319,6 @@ def deferred_head(model: Any, keep_logits: bool, as_tensor: bool, on_use: Any) -
     with assigned(*hidden, (deferred, {"_classes": classes})):
         yield
     unused = "the model does not call its head as usual" if classes else no_linear_layer(head)
-    cause = max([call.cause for call in deferred._calls] or [unused])
+    cause = max([call.cause for call in deferred._calls] or [unused])  # noqa: SLF001
     if cause and not keep_logits:
         warn_of_logits(cause, " Pass keep_logits=True to accept that without a warning.")

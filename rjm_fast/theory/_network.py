@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._base import compat
 from .._base.checks import describe
 from ._arguments import as_finite_float64
 
@@ -63,7 +64,7 @@ def _is_plain_sequence(module: object) -> bool:
 
 def _named_layers(module: Any, path: str) -> Iterator[tuple[str, nn.Module]]:
     name = f"{path} ({type(module).__name__})"
-    if module._forward_hooks or module._forward_pre_hooks:
+    if compat.module_hooks(module, ("forward_pre", "forward")):
         raise ValueError(f"{name} has a forward hook, which may change what it computes")
     if not _is_plain_sequence(module):
         yield name, module
