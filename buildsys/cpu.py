@@ -15,7 +15,13 @@ VARIANT_FLAGS = {
     "baseline": [],
 }
 _VARIANTS = {"x86_64": ("avx512", "avx2", "baseline"), "aarch64": ("neon", "baseline")}
-_KERNELS = ("kernel", "losses/distillation", "losses/binary")  # the slowest to compile first
+_KERNELS = (  # the slowest to compile first
+    "kernel",
+    "losses/distillation",
+    "losses/sampling_products",
+    "losses/binary",
+    "losses/sampling",
+)
 _DRIVERS = ("driver", "losses/driver")
 
 

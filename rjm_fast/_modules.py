@@ -271,6 +271,7 @@ class LinearRJMLoss(_LossModule[Returned]):
         dtype: torch.dtype | None = None,
         max_scratch_bytes: int | None = None,
         skip_ignored: bool | None = None,
+        grad_samples: int | None = None,
         weight: Tensor | None = None,
         ignore_index: int | None = None,
         reduction: str = "mean",

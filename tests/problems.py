@@ -5,6 +5,7 @@ import dataclasses
 import torch
 
 from rjm_fast._backends.interface import Launch, Stage
+from rjm_fast._backends.sampling import Sampling
 from rjm_fast._losses.loss import NO_EXTRAS, Result
 from rjm_fast._losses.problem import Problem
 from rjm_fast._losses.rjm import Rjm
@@ -41,6 +42,9 @@ def run_backward(backend, problem, state, prediction, grad, grad_output, guess=N
 
 def tensors_of(launch):
     """Return every tensor of a launch by its field's name, the inputs first."""
+    if not isinstance(launch, Launch):
+        fields = {name: getattr(launch, name) for name in launch.__slots__}
+        return {name: x for name, x in fields.items() if isinstance(x, torch.Tensor)}
     problem = launch.problem
     fields = {"logits": problem.logits, **vars(problem.loss), **vars(problem.weighting)}
     fields |= {**launch.result._asdict(), "sums": launch.sums, "grad": launch.grad}
@@ -49,6 +53,13 @@ def tensors_of(launch):
 
 def outputs_of(launch):
     """Return those of its tensors that it writes. Backward only reads the result."""
-    results = () if launch.stage is Stage.BACKWARD else Result._fields
-    names = (*results, "sums", "grad")
+    if isinstance(launch, Launch):
+        results = () if launch.stage is Stage.BACKWARD else Result._fields
+        names = (*results, "sums", "grad")
+    else:
+        names = ("ids", "values") if isinstance(launch, Sampling) else ("out",)
     return {name: x for name, x in tensors_of(launch).items() if name in names}
+
+
+def guess_of(work):
+    return work.problem.weighting.guess if isinstance(work, Launch) else None

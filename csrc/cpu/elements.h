@@ -33,6 +33,13 @@ RJM_INLINE void with_element(DType dtype, Action action) {
   action(Real{});
 }
 
+// The same for any of the four dtypes.
+template <class Action>
+RJM_INLINE void with_any_element(DType dtype, Action action) {
+  if (dtype == DType::kFloat64) return action(double{});
+  with_element<float>(dtype, action);
+}
+
 RJM_INLINE Words into_upper_halves(Shorts bits) {
 #if defined(RJM_AVX512)
   return bit_cast<Words>(

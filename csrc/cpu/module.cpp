@@ -19,6 +19,8 @@ const std::vector<const rjm::Kernel*>& kernels() {
 constexpr int64_t kReleaseGilFromLogits = 1 << 14;
 
 int64_t logit_count(const rjm::BinaryCall& call) { return call.count; }
+int64_t logit_count(const rjm::SamplingCall& call) { return call.rows * call.classes; }
+int64_t logit_count(const rjm::SparseProductCall& call) { return call.rows * call.classes; }
 
 template <class Call>
 int64_t logit_count(const Call& call) {
@@ -71,6 +73,8 @@ PyMethodDef fast_call(const char* name) {
 PyMethodDef fast_calls[] = {fast_call<rjm::Call>("launch"),
                             fast_call<rjm::BinaryCall>("launch_binary"),
                             fast_call<rjm::DistillationCall>("launch_distillation"),
+                            fast_call<rjm::SamplingCall>("launch_sampling"),
+                            fast_call<rjm::SparseProductCall>("launch_sparse_product"),
                             {}};
 
 }  // namespace

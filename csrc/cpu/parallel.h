@@ -56,6 +56,15 @@ double parallel_sum(ParallelFor parallel_for, int64_t count, int64_t least_per_t
   return std::accumulate(parts.begin(), parts.end(), 0.0);
 }
 
+// The same for a body without a result.
+template <class Body>
+void parallel_each(ParallelFor parallel_for, int64_t count, int64_t least_per_task, Body body) {
+  parallel_sum(parallel_for, count, least_per_task, [&](int64_t begin, int64_t end) {
+    body(begin, end);
+    return 0.0;
+  });
+}
+
 struct ReleaseScratch {
   void operator()(void* memory) const {
     ::operator delete(memory, std::align_val_t{kScratchAlignment});

@@ -96,10 +96,17 @@ def native_kernels(call: NativeCall) -> dict[str, Kernel]:
         if not (weighting.guess and weighting.guess == float(weighting.grad_output)):
             call(function, record, launch)
 
+    def always(function: str, record: records.Record, work: object) -> None:
+        call(function, record, work)
+
     return {
         "softmax": softmax,
         "binary": functools.partial(unless_guessed, "launch_binary", records.BINARY),
         "distillation": functools.partial(
             unless_guessed, "launch_distillation", records.DISTILLATION
+        ),
+        "sample": functools.partial(always, "launch_sampling", records.SAMPLING),
+        "sparse_product": functools.partial(
+            always, "launch_sparse_product", records.SPARSE_PRODUCT
         ),
     }

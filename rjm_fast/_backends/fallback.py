@@ -8,7 +8,7 @@ from torch import Tensor
 from .._base.layout import in_dtype, real_dtype
 from .._losses.loss import Extras, Result
 from .._losses.weighting import zeroed
-from . import softmax_fallback
+from . import sampling, softmax_fallback
 from .interface import Backend, Kernel, Launch
 from .pieces import pieces_of
 
@@ -18,7 +18,11 @@ class FallbackBackend(Backend):
     skips_right_guess = False
 
     def __init__(self) -> None:
-        self.kernels = {"softmax": softmax_fallback.run}
+        self.kernels = {
+            "softmax": softmax_fallback.run,
+            "sample": sampling.sample_in_torch,
+            "sparse_product": sampling.multiply_in_torch,
+        }
 
     def describe(self) -> str:
         return "plain PyTorch, any device"

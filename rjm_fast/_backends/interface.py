@@ -36,6 +36,9 @@ class Work(Protocol):
     def kernel(self) -> str:
         """The kernel's name in a backend's table."""
 
+    @property
+    def device(self) -> torch.device: ...
+
     def trial(self, backend: Backend) -> list[Tensor]:
         """Run a small, fixed piece of such work on the same device, and return what it gave."""
 
@@ -52,6 +55,10 @@ class Launch(Generic[SomeLoss]):
     @property
     def kernel(self) -> str:
         return self.problem.loss.kernel
+
+    @property
+    def device(self) -> torch.device:
+        return self.problem.logits.device
 
     @property
     def stage(self) -> Stage:

@@ -1,6 +1,7 @@
 """Packs a launch into the plain record that a native kernel takes, which needs no torch.
 
-``csrc/common/call.h`` and ``csrc/cpu/losses/calls.h`` list the same fields in the same order.
+The same fields stand in the same order in ``csrc/common/call.h``, and in ``calls.h`` and
+``sampling.h`` of ``csrc/cpu/losses``.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from .._losses.distillation import Distillation
 from .._losses.rjm import Rjm
 from . import binary_operands
 from .interface import Launch
+from .sampling import Sampling, SparseProduct
 
 VERSION = 3  # kCallVersion
 
@@ -127,6 +129,26 @@ def _distillation_fields(launch: Launch[Distillation]) -> Fields:
     # fmt: on
 
 
+def _sampling_fields(sampling: Sampling) -> Fields:
+    grad, ids = sampling.grad, sampling.ids
+    numbers = DTYPES[grad.dtype], *grad.shape, grad.stride(0), ids.shape[1]
+    return (grad, sampling.draws, ids, sampling.values), numbers
+
+
+def _sparse_product_fields(product: SparseProduct) -> Fields:
+    factor, out, (rows, slots) = product.factor, product.out, product.ids.shape
+    classes, features = (out if product.transposed else factor).shape
+    # fmt: off
+    return (product.ids, product.values, factor, out), (
+        DTYPES[factor.dtype], DTYPES[out.dtype],
+        rows, classes, features, slots, factor.stride(0), out.stride(0),
+        product.transposed, product.accumulates,
+    )
+    # fmt: on
+
+
 SOFTMAX = Record(struct.Struct("=19Q23q9d"), _softmax_fields)
 BINARY = Record(struct.Struct("=9Q1q2d"), _binary_fields)
 DISTILLATION = Record(struct.Struct("=10Q14q9d"), _distillation_fields)
+SAMPLING = Record(struct.Struct("=4Q5q"), _sampling_fields)
+SPARSE_PRODUCT = Record(struct.Struct("=4Q10q"), _sparse_product_fields)

@@ -18,6 +18,11 @@ _ARGUMENTS = {
         "CPU and 1 GiB elsewhere, or what ``min(H, 128)`` rows need if that is more. It does not "
         "count the gradients, nor the 16-bit copy of the weight under autocast."
     ),
+    "grad_samples": (
+        "``None`` is the exact gradient. A positive integer allows a random, unbiased estimate of "
+        "it from so many samples of each row's classes, which saves nearly two of the three matrix "
+        "products. 2048 is a good value. The loss stays exact."
+    ),
     "skip_ignored": (
         "Whether to leave ignored rows and rows of weight 0 out of the products, which on a GPU "
         "costs one host sync. ``None`` does so unless a CUDA graph is being captured or the call "

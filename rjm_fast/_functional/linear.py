@@ -20,6 +20,7 @@ from .stats import WithFullStats, WithStats
 class HeadKeywords(SharedKeywords, TorchKeywords, total=False):
     max_scratch_bytes: int | None
     skip_ignored: bool | None
+    grad_samples: int | None
     ignore_index: int | None
 
 
@@ -62,6 +63,7 @@ def linear_rjm_loss(
     linear_bias: Tensor | None = None,
     max_scratch_bytes: int | None = None,
     skip_ignored: bool | None = None,
+    grad_samples: int | None = None,
     weight: Tensor | None = None,
     ignore_index: int | None = None,
     reduction: str = "mean",
@@ -117,6 +119,7 @@ def linear_rjm_loss(
         z_loss=z_loss,
         max_scratch_bytes=max_scratch_bytes,
         skip_ignored=skip_ignored,
+        grad_samples=grad_samples,
     )
     options["predict_ignored"] = return_stats != COUNTED_STATS
     tensors = {"input": input, "linear_weight": linear_weight, **given(linear_bias=linear_bias)}
@@ -156,6 +159,7 @@ def linear_cross_entropy(
     linear_bias: Tensor | None = None,
     max_scratch_bytes: int | None = None,
     skip_ignored: bool | None = None,
+    grad_samples: int | None = None,
     weight: Tensor | None = None,
     ignore_index: int | None = None,
     reduction: str = "mean",
@@ -198,6 +202,7 @@ def linear_cross_entropy(
         linear_bias=linear_bias,
         max_scratch_bytes=max_scratch_bytes,
         skip_ignored=skip_ignored,
+        grad_samples=grad_samples,
         weight=weight,
         ignore_index=ignore_index,
         reduction=reduction,

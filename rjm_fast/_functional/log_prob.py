@@ -85,6 +85,7 @@ def linear_log_prob_and_entropy(
     softcap: float | None = None,
     max_scratch_bytes: int | None = None,
     skip_ignored: bool | None = None,
+    grad_samples: int | None = None,
     backend: str = "auto",
     process_group: Any = None,
     class_range: tuple[int, int] | None = None,
@@ -125,6 +126,7 @@ def linear_log_prob_and_entropy(
         softcap=softcap,
         max_scratch_bytes=max_scratch_bytes,
         skip_ignored=skip_ignored,
+        grad_samples=grad_samples,
         backend=backend,
         process_group=process_group,
         class_range=class_range,
@@ -144,6 +146,7 @@ def score_targets(
     softcap: float | None = None,
     max_scratch_bytes: int | None = None,
     skip_ignored: bool | None = None,
+    grad_samples: int | None = None,
     backend: str = "auto",
     process_group: Any = None,
     class_range: tuple[int, int] | None = None,
@@ -156,6 +159,7 @@ def score_targets(
         softcap=softcap,
         max_scratch_bytes=max_scratch_bytes,
         skip_ignored=skip_ignored,
+        grad_samples=grad_samples,
     )
     tensors = {"input": input, "linear_weight": linear_weight, **given(linear_bias=linear_bias)}
     tensors["target"] = target

@@ -9,7 +9,7 @@ from .._backends.interface import Backend, Launch
 from .._base.layout import in_dtype
 from .._losses.loss import Extras, Result
 from .._ops.form import Gradients
-from . import gradients
+from . import gradients, sampled
 from .head import Head
 from .layer import STUDENT
 from .visit import Visit, plan_visit_for_extras
@@ -20,13 +20,14 @@ def run_chunks(
 ) -> list[Result]:
     """Return each chunk's result, and fill in the gradients for the problem's grad_output.
 
-    Among them may be that of the "logits", with a row for each that is visited.
+    Among them may be that of the "logits", or its samples, with a row for each that is visited.
     """
     layer, chunks = head.layer, visit.chunks(head)
     size, keeps_logits = chunks[0].size, "logits" in into
     buffer = into["logits"] if keeps_logits else layer.new_buffer(size, backend)
     other_buffers = {name: other.new_buffer(size, backend) for name, other in head.others.items()}
-    silent = gradients.silent_rows(head, visit) if "linear_weight" in into else None
+    sampler = sampled.Sampler(head, backend, size, into) if head.samples and into else None
+    silent = gradients.silent_rows(head, visit) if "linear_weight" in into and not sampler else None
 
     results = []
     for number, chunk in enumerate(chunks):
@@ -38,15 +39,17 @@ def run_chunks(
             )
             for name, other in head.others.items()
         }
+        logits = sampler.widen(logits) if sampler else logits
         problem = head.problem_of(chunk, logits, others)
         problem.weighting.divisor = visit.divisor
         results.append(problem.new_result(extras, (chunk.size,), backend.needs_state))
         backend.run(Launch(problem, results[-1], grad=logits if into else None))
         del problem  # before the next chunk makes its own copy of the targets
 
+        grad = sampler.sample(logits, chunk, number * size) if sampler else logits
         if any(name in into for name in STUDENT):
             hidden = gradients.without_silent(hidden, silent, chunk)
-            gradients.backpropagate(into, logits, hidden, layer.weight, chunk, number == 0)
+            gradients.backpropagate(into, grad, hidden, layer.weight, chunk, number == 0)
     gradients.add_up_ranks(head, into)
     return results
 

@@ -16,10 +16,10 @@ from .._losses.loss import Extras, Loss, Result
 from .._losses.problem import Problem
 from .._ops.form import Backward, Call, Form, Gradients, Kept, reshaped
 from .._ops.routes import KERNEL, OPERATOR, Route
-from . import chunks, gradients, kept
+from . import chunks, gradients, kept, sampled
 from .head import Chunk, Head
 from .layer import STUDENT, Names
-from .visit import plan_visit
+from .visit import plan_visit, sampled_chunk_rows
 
 
 def _declare(names: Names) -> str:
@@ -33,14 +33,14 @@ class OnHiddenStates(Form):
     inputs = STUDENT
     settings = (
         "ScalarType? autocast_dtype, int? max_scratch_bytes, bool skip_ignored, "
-        "bool predict_ignored, str keep"
+        "bool predict_ignored, int? grad_samples, str keep"
     )
     kept_tensors = kept.KEPT
 
     def __init__(self, loss: type[Loss]) -> None:
         super().__init__(loss)
         self.operator_names = f"{loss.name}_head", f"{loss.name}_head_gradient"
-        self.tensors = f"{_declare(STUDENT)}, {loss.tensors}"
+        self.tensors = f"{_declare(STUDENT)}, {loss.tensors}, Tensor? draws"
         for name, names in loss.other_logits.items():
             self.tensors = self.tensors.replace(f"Tensor {name}", _declare(names))
 
@@ -49,6 +49,8 @@ class OnHiddenStates(Form):
         options["autocast_dtype"] = _autocast_dtype(input)
         options["skip_ignored"] = _may_skip(options["skip_ignored"], input, route)
         options.setdefault("predict_ignored", False)
+        if options.setdefault("grad_samples", None) and not compat.is_transformed(tensors.values()):
+            tensors["draws"] = sampled.draw(input)
         if route == OPERATOR:  # whose results have their shapes before any row is looked at
             options["keep"] = " ".join(_choose_in_trace(self.head(call, tensors)))
 
@@ -87,6 +89,8 @@ class OnHiddenStates(Form):
 
     def forward(self, call: Call, tensors: Tensors, by_operator: bool) -> tuple[Result, Kept]:
         head, hooked = self.head(call, tensors), compat.has_saved_tensor_hooks()
+        if not by_operator:
+            sampled.drop_unless_faster(head)
         backend, visit = self.pick(call, tensors["input"].device), plan_visit(head)
         if by_operator:
             found = kept.allocate(head, call.options["keep"].split(), head.rows, backend)
@@ -120,12 +124,19 @@ class OnHiddenStates(Form):
             found = kept.scale_inputs(head, own, scale, in_place=True)
 
         if rest := [name for name in backward.wanted if name not in found]:
-            from_logits = scale is not None and "logits" in held
-            visit = visit if visit is not None and from_logits else plan_visit(head)
+            from_logits, from_samples = "logits" in held, "sample_values" in held
+            visit = (
+                visit if visit is not None and (from_logits or from_samples) else plan_visit(head)
+            )
+            if from_samples:
+                visit = visit._replace(most=sampled_chunk_rows(head, visit.total))
             is_final = from_logits or visit.total <= visit.most
             into = gradients.new_gradients(head, rest, backend, is_final)
             if scale is not None and from_logits:
                 kept.from_logits(head, backend, visit, held["logits"], scale, into, in_place)
+            elif scale is not None and from_samples:
+                samples = sampled.samples_of(head, held["sample_ids"], held["sample_values"])
+                kept.from_samples(head, visit, samples, scale, into, in_place)
             else:
                 extras = _with_grad_outputs(head, backward)
                 chunks.run_chunks(_cast(head, backend), backend, visit, extras, into)
@@ -180,12 +191,11 @@ def _may_skip(asked: bool | None, input: Tensor, route: Route) -> bool:
 def _choose_in_trace(head: Head) -> list[str]:
     from torch.fx.experimental import symbolic_shapes  # slow to import, and tracers have done it
 
-    if compat.has_saved_tensor_hooks():
-        return []
     # The compiler can guard on a size. An exported program must serve all of them.
-    if compat.is_exporting():
-        return kept.choose(head, head.rows, symbolic_shapes.statically_known_true)
-    return kept.choose(head, head.rows, symbolic_shapes.guard_or_false)
+    exports = compat.is_exporting()
+    holds = symbolic_shapes.statically_known_true if exports else symbolic_shapes.guard_or_false
+    sampled.drop_unless_faster(head, holds)
+    return [] if compat.has_saved_tensor_hooks() else kept.choose(head, head.rows, holds)
 
 
 def _cast(head: Head, backend: Backend) -> Head:

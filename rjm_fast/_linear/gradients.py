@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch import Tensor
 from .._backends.interface import Backend
 from .._base.layout import real_dtype
 from .._ops.form import Gradients
-from . import products
+from . import products, sparse
 from .head import Chunk, Head
 from .layer import new_tensor
 from .visit import Visit
@@ -45,22 +46,28 @@ def without_silent(hidden: Tensor, silent: Tensor | None, chunk: Chunk) -> Tenso
 
 
 def backpropagate(
-    into: Gradients, grad: Tensor, hidden: Tensor, weight: Tensor, chunk: Chunk, first: bool
+    into: Gradients,
+    grad: Tensor | sparse.Samples,
+    hidden: Tensor,
+    weight: Tensor,
+    chunk: Chunk,
+    first: bool,
 ) -> None:
     """Add a chunk's part to each gradient. The first chunk does not read them."""
+    kind: Any = products if isinstance(grad, Tensor) else sparse
     if "linear_bias" in into:
-        products.add_bias_gradient(into["linear_bias"], grad, first)
+        kind.add_bias_gradient(into["linear_bias"], grad, first)
     if "linear_weight" in into:
-        products.add_weight_gradient(into["linear_weight"], grad, hidden, first)
+        kind.add_weight_gradient(into["linear_weight"], grad, hidden, first)
     if "input" not in into:
         return
     total = into["input"]
     if isinstance(chunk.rows, Tensor):
         part = total.new_empty((chunk.size, weight.shape[1]))
-        products.write_hidden_gradient(part, grad, weight)
+        kind.write_hidden_gradient(part, grad, weight)
         (total.zero_() if first else total).index_copy_(0, chunk.rows, part)
     else:
-        products.write_hidden_gradient(chunk.by_row(total), grad, weight)
+        kind.write_hidden_gradient(chunk.by_row(total), grad, weight)
 
 
 def add_up_ranks(head: Head, gradients: Gradients) -> None:

@@ -92,6 +92,7 @@ class Head:
     problem: Problem  # of all N rows. Its logits, and the others, are stand-ins without memory
     large: list[Tensor]  # the user's tensors that are shaped like the logits
     call: Call
+    draws: Tensor | None  # for each row, where its first point lies if its gradient is sampled
 
     @staticmethod
     def of(loss: type[Loss], call: Call, tensors: Tensors) -> Head:
@@ -115,7 +116,14 @@ class Head:
         )
         given = {**tensors, **dict.fromkeys(others, stand_in)}
         problem = Problem.of(loss, layout, logits, given, call.options)
-        return Head(layer, others, problem, [x for x in layout.large if x is not stand_in], call)
+        return Head(
+            layer,
+            others,
+            problem,
+            [x for x in layout.large if x is not stand_in],
+            call,
+            tensors.get("draws"),
+        )
 
     @property
     def rows(self) -> int:
@@ -125,6 +133,17 @@ class Head:
     def classes(self) -> int:
         """The layer's, or the most that a rank has: every rank must make the same choices."""
         return self.layer.weight.shape[0] if self.call.shard is None else self.call.shard.widest
+
+    @property
+    def samples(self) -> int:
+        """The points on each row's gradient, or 0 if it is exact."""
+        return self.call.options["grad_samples"] or 0
+
+    @property
+    def gradient_dtype(self) -> torch.dtype:
+        """Of the logits' gradient. Float16 would flush small entries before they are sampled."""
+        dtype = self.layer.logits_dtype
+        return torch.float32 if dtype is torch.float16 and self.samples else dtype
 
     def problem_of(self, chunk: Chunk, logits: Tensor, others: dict[str, Tensor]) -> Problem:
         """Return the problem of a chunk, which has these logits."""

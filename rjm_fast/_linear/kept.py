@@ -3,7 +3,7 @@
 Forward works for a grad_output of 1, and keeps the smaller of two things: the gradients of the
 layer's inputs, which backward scales, or that of its "logits", which backward takes through the
 layer. Either way there are three matrix products. If it keeps neither, backward runs the chunks
-again.
+again. A sampled head has its samples in place of the logits' gradient.
 """
 
 from __future__ import annotations
@@ -19,12 +19,13 @@ from .._backends.interface import Backend
 from .._base.layout import in_dtype, real_dtype
 from .._losses.weighting import zeroed
 from .._ops.form import Gradients
-from . import gradients, products
+from . import gradients, products, sampled
 from .head import Chunk, Head
 from .layer import STUDENT
-from .visit import Visit
+from .sparse import Samples
+from .visit import Visit, scratch_bytes
 
-KEPT = (*STUDENT, "logits")
+KEPT = (*STUDENT, "logits", "sample_ids", "sample_values")
 
 
 def choose(head: Head, rows: int, holds: Callable[[Any], bool] = bool) -> list[str]:
@@ -35,14 +36,23 @@ def choose(head: Head, rows: int, holds: Callable[[Any], bool] = bool) -> list[s
     layer, classes = head.layer, head.classes
     wanted = [name for name in STUDENT if name in head.call.wanted]
     # Float16 gradients underflow without the GradScaler's grad_output.
-    if not wanted or torch.float16 in (layer.dtype, layer.hidden.dtype):
+    underflows = torch.float16 in (layer.dtype, layer.hidden.dtype)
+    if not wanted or (underflows and not head.samples):
         return []
+    # Only the hidden states' gradient keeps the rows apart, for each row's own grad_output.
+    can_finish = not underflows and (head.problem.weighting.reduce or wanted == ["input"])
     features = layer.hidden.shape[1]
     by_class = features * ("linear_weight" in wanted) + ("linear_bias" in wanted)
     input_bytes = classes * by_class * real_dtype(layer.dtype).itemsize
     input_bytes += head.rows * features * layer.hidden.itemsize * ("input" in wanted)
     row_bytes, limit = classes * layer.logits_dtype.itemsize, head.call.options["max_scratch_bytes"]
-    if holds(rows * row_bytes <= input_bytes):
+    if head.samples:
+        sample_bytes = sampled.nbytes(head, rows)
+        is_smaller = holds(sample_bytes <= input_bytes)
+        fits = holds(2 * sample_bytes <= scratch_bytes(head))
+        if (is_smaller and (fits or limit is None)) or (fits and not can_finish):
+            return ["sample_ids", "sample_values"]
+    elif holds(rows * row_bytes <= input_bytes):
         if limit is None or holds(rows * row_bytes <= limit):
             # Doing this product now saves a second cast of the weight.
             is_cast = layer.weight.dtype is not layer.dtype
@@ -50,14 +60,15 @@ def choose(head: Head, rows: int, holds: Callable[[Any], bool] = bool) -> list[s
             return ["input", "logits"] if at_once else ["logits"]
         if holds(head.rows * row_bytes <= input_bytes):  # more than unfused torch would keep
             return []
-    # Only the hidden states' gradient keeps the rows apart, for each row's own grad_output.
-    return wanted if head.problem.weighting.reduce or wanted == ["input"] else []
+    return wanted if can_finish else []
 
 
 def allocate(head: Head, names: Collection[str], rows: int, backend: Backend | None) -> Gradients:
     found = gradients.new_gradients(head, names, backend)
     if "logits" in names:
         found["logits"] = head.layer.new_buffer(rows, backend)
+    if "sample_values" in names:
+        found["sample_ids"], found["sample_values"] = sampled.allocate(head, rows, backend)
     return found
 
 
@@ -148,4 +159,17 @@ def from_logits(
         products.add_weight_gradient(total, grad, of_rows, first=True)
     if factor is not None and "input" in into:
         _times(into["input"], scale.by_row(), into["input"].dtype, in_place=True)
+    gradients.add_up_ranks(head, into)
+
+
+def from_samples(
+    head: Head, visit: Visit, samples: Samples, scale: Scale, into: Gradients, in_place: bool
+) -> None:
+    """Take the kept samples through the layer. Their products need no cast of it."""
+    layer, chunks = head.layer, visit.chunks(head)
+    for number, chunk in enumerate(chunks):
+        part = samples.rows(number * chunks[0].size, chunk.size)
+        values = _times(part.values, scale.by_row(chunk), part.values.dtype, in_place)
+        grad, hidden = part._replace(values=values), chunk.by_row(layer.hidden)
+        gradients.backpropagate(into, grad, hidden, layer.weight, chunk, number == 0)
     gradients.add_up_ranks(head, into)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._base.layout import real_dtype
-from . import products
+from . import products, sampled
 from .head import Chunk, Head
 
 # Each chunk reads the weight twice and rewrites its gradient, so a chunk needs enough rows to make
@@ -33,7 +33,7 @@ class Visit(NamedTuple):
     def chunks(self, head: Head) -> list[Chunk]:
         """Return the fewest chunks of nearly equal size. The first is the largest."""
         total, most, index = self.total, self.most, self.rows
-        dtype = head.layer.logits_dtype
+        dtype = head.gradient_dtype
         if total <= most:
             return [Chunk(index, total, dtype)]
         multiple = products.row_multiple(head.layer.weight.device)
@@ -55,25 +55,45 @@ def _divide_up(total: int, size: int) -> int:
 
 def _row_bytes(head: Head) -> int:
     """Return the scratch memory that each row of a chunk needs."""
-    classes, dtype = head.classes, head.layer.logits_dtype
+    classes, dtype = head.classes, head.gradient_dtype
     real, total = real_dtype(dtype), 1
     for layer in (head.layer, *head.others.values()):
         total += layer.pitch(classes) * layer.logits_dtype.itemsize
         total += 3 * layer.weight.shape[1] * real.itemsize  # copies of its hidden states, at worst
+    if dtype is not head.layer.logits_dtype:
+        total += classes * dtype.itemsize
+    if head.samples:
+        total += sampled.nbytes(head, 1) + sampled.sort_bytes(head)
     for values in head.large:  # gathered, and then converted
         total += classes * (values.itemsize + (values.dtype not in (dtype, real)) * real.itemsize)
     return total
 
 
+def scratch_bytes(head: Head) -> int:
+    default = _CPU_SCRATCH_BYTES if head.layer.weight.is_cpu else _DEVICE_SCRATCH_BYTES
+    return head.call.options["max_scratch_bytes"] or default
+
+
 def chunk_rows(head: Head) -> int:
     weight, limit = head.layer.weight, head.call.options["max_scratch_bytes"]
     if limit:
-        rows = limit // _row_bytes(head)
+        # Forward may keep the batch's samples in half of it.
+        kept = min(sampled.nbytes(head, head.rows), limit // 2) if head.samples else 0
+        rows = (limit - kept) // _row_bytes(head)
     else:
-        rows = (_CPU_SCRATCH_BYTES if weight.is_cpu else _DEVICE_SCRATCH_BYTES) // _row_bytes(head)
+        rows = scratch_bytes(head) // _row_bytes(head)
         rows = max(rows, min(weight.shape[1], _FEWEST_ROWS))  # no more logits than weights
     multiple = products.row_multiple(weight.device)
     return rows - rows % multiple if rows > max(multiple, _FEWEST_ROWS) else rows or 1
+
+
+def sampled_chunk_rows(head: Head, rows: int) -> int:
+    """Return how many of the rows whose samples were kept go through the layer at once."""
+    is_limited = head.call.options["max_scratch_bytes"] is not None
+    room = scratch_bytes(head) - is_limited * sampled.nbytes(head, rows)
+    # A row's values may be copied, and so may its hidden states and their gradient.
+    copies = (head.samples + 2 * head.layer.weight.shape[1]) * real_dtype(head.layer.dtype).itemsize
+    return max(room // (sampled.sort_bytes(head) + copies), 1)
 
 
 def _skipping_pays(head: Head, most: int) -> bool:

@@ -139,6 +139,12 @@ def _size(name: str, value: Any) -> int:
     return int(value)
 
 
+def _count(name: str, value: Any) -> int:
+    if (count := integer(name, value)) < 1:
+        raise ValueError(f"{name} must be a positive integer, or None, got {count}")
+    return count
+
+
 def flag(name: str, value: Any) -> bool:
     if value is False or value is True:
         return value
@@ -200,6 +206,7 @@ TABLE = {
     "class_range": Option(None, _with_the_inputs, "logits head"),
     "max_scratch_bytes": Option(None, _size, "head trainer"),
     "skip_ignored": Option(None, flag, "head trainer"),
+    "grad_samples": Option(None, _count, "head trainer"),
 }
 
 

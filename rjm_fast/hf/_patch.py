@@ -232,6 +232,7 @@ def patch(
     backend: str | None = None,
     max_scratch_bytes: int | None = None,
     skip_ignored: bool | None = None,
+    grad_samples: int | None = None,
 ) -> Model:
     """Make a causal language model return the RJM loss when it is given labels.
 
@@ -258,6 +259,7 @@ def patch(
         backend: The kernels to use.
         max_scratch_bytes: The size of a chunk of logits.
         skip_ignored: Whether ignored positions are left out of the head's products.
+        grad_samples: Allows a random, unbiased estimate of the gradient; see `linear_rjm_loss`.
 
     Returns:
         ``model``.

@@ -31,6 +31,7 @@ def patch_trainer(
     backend: str | None = None,
     max_scratch_bytes: int | None = None,
     skip_ignored: bool | None = None,
+    grad_samples: int | None = None,
 ) -> AnyTrainer:
     """Make a trainer train and evaluate with this loss in place of its cross entropy.
 
@@ -65,6 +66,7 @@ def patch_trainer(
         backend: The kernels to use.
         max_scratch_bytes: The size of a chunk of logits.
         skip_ignored: Whether ignored positions are left out of the head's products.
+        grad_samples: Allows a random, unbiased estimate of the gradient; see `linear_rjm_loss`.
 
     Returns:
         ``trainer``.

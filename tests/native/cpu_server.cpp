@@ -39,6 +39,10 @@ int main() {
         return run<rjm::BinaryCall>(record);
       case sizeof(rjm::DistillationCall):
         return run<rjm::DistillationCall>(record);
+      case sizeof(rjm::SamplingCall):
+        return run<rjm::SamplingCall>(record);
+      case sizeof(rjm::SparseProductCall):
+        return run<rjm::SparseProductCall>(record);
     }
     std::abort();
   });

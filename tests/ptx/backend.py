@@ -7,7 +7,9 @@ from unittest import mock
 
 import torch
 
-from ..problems import outputs_of, tensors_of
+from rjm_fast._backends.triton import sampling
+
+from ..problems import guess_of, outputs_of, tensors_of
 from .emulator import Memory
 
 
@@ -52,17 +54,27 @@ class Emulated:
         """Open the launch's tensors to `execute`, and those that the backend allocates for it."""
         self._memory, self.runs = Memory(), []
         outputs = outputs_of(launch)
+        accumulates = getattr(launch, "accumulates", False)
         for name, tensor in tensors_of(launch).items():
-            self._memory.map(name, tensor, name not in outputs, name in outputs)
-        new_empty = torch.Tensor.new_empty
+            self._memory.map(name, tensor, accumulates or name not in outputs, name in outputs)
+        new_empty, bags_of = torch.Tensor.new_empty, sampling.bags_of
+
+        def open_bags(product):
+            bags = bags_of(product)
+            for name, tensor in bags._asdict().items():
+                self._memory.map(name, tensor)
+            return bags
 
         def new_workspace(*arguments, **keywords):
             tensor = new_empty(*arguments, **keywords)
             self._memory.map("workspace", tensor, holds_data=False, writable=True)
             return tensor
 
-        with mock.patch.object(torch.Tensor, "new_empty", new_workspace):
+        with (
+            mock.patch.object(torch.Tensor, "new_empty", new_workspace),
+            mock.patch.object(sampling, "bags_of", open_bags),
+        ):
             yield
-        excused = {"workspace", *(() if launch.problem.weighting.guess is None else ["grad"])}
+        excused = {"workspace", *(() if guess_of(launch) is None else ["grad"])}
         unwritten = self._memory.native.partly_unwritten() - excused
         assert not unwritten, f"results are left unwritten: {unwritten}"

@@ -9,7 +9,7 @@ from rjm_fast import _backends
 from rjm_fast._backends.fallback import FallbackBackend
 from rjm_fast._backends.interface import Backend
 
-from ..problems import tensors_of
+from ..problems import guess_of, tensors_of
 from .tensors import device_of
 
 
@@ -32,8 +32,8 @@ def _launch(kernel, launch):
         # A kernel gets bare addresses, so even a 0-d tensor must be on its device.
         devices = {device_of(tensor) for tensor in tensors_of(launch).values()}
         assert len(devices) == 1, f"a kernel is given addresses on {devices}"
-        weighting = launch.problem.weighting
-        if not (weighting.guess and weighting.guess == weighting.grad_output):
+        guess = guess_of(launch)
+        if not (guess and guess == launch.problem.weighting.grad_output):
             kernel(launch)
 
 

@@ -42,8 +42,8 @@ class Driver:
         run = type(self.backend).run
 
         def counting_run(backend, work):
-            if backend is self.backend and isinstance(work, Launch):
-                self.launches.append(work.stage)
+            if backend is self.backend:
+                self.launches.append(work.stage if isinstance(work, Launch) else work.kernel)
             run(backend, work)
 
         monkeypatch.setattr(type(self.backend), "run", counting_run)

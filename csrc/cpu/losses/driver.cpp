@@ -2,6 +2,8 @@
 
 #include <limits>
 
+#include "sampling_sort.h"
+
 namespace rjm {
 namespace {
 
@@ -10,11 +12,20 @@ struct LossKernels {
   double (*binary)(const BinaryCall&, const Range&);
   double (*distillation)(const DistillationCall&, const Range&);
   size_t (*distillation_scratch_bytes)(const DistillationCall&, const Range&);
+  void (*sample_rows)(const SamplingCall&, const Range&);
+  void (*multiply_by_row)(const SparseProductCall&, SlotsLeft*, const Range&);
+  void (*multiply_by_class)(const SparseProductCall&, const SamplesByClass&, const Range&);
 };
 
 template <InstructionSet Set>
 constexpr LossKernels kernels_of(const Kernel& beside) {
-  return {&beside, binary_loss<Set>, distillation_loss<Set>, distillation_scratch_bytes<Set>};
+  return {&beside,
+          binary_loss<Set>,
+          distillation_loss<Set>,
+          distillation_scratch_bytes<Set>,
+          sample_rows<Set>,
+          multiply_by_row<Set>,
+          multiply_by_class<Set>};
 }
 
 constexpr LossKernels kBuilt[] = {
@@ -45,6 +56,57 @@ void write_reduced_loss(void* loss, DType dtype, double total, double divisor) {
   } else {
     *static_cast<float*>(loss) = static_cast<float>(value);
   }
+}
+
+// A thread takes as many rows through the weight together as have sums of this size.
+constexpr int64_t kRowSumsBytes = 2 << 20;
+
+// Writing a row of the weight's gradient takes about as long as adding this many samples to it.
+constexpr int64_t kSamplesPerWrite = 4;
+
+template <class Real>
+void multiply_rows(const SparseProductCall& call, const LossKernels& kernels,
+                   ParallelFor parallel_for) {
+  const int64_t row_bytes = call.features * int64_t{sizeof(Real)};
+  const int64_t least = kLogitsPerTask / (call.slots * call.features) + 1;
+  parallel_each(parallel_for, call.rows, least, [&](int64_t begin, int64_t end) {
+    const int64_t group = std::min(kRowSumsBytes / row_bytes + 1, end - begin);
+    const Scratch sums = new_scratch(static_cast<size_t>(group * row_bytes));
+    std::vector<SlotsLeft> left(static_cast<size_t>(group));
+    for (; begin < end; begin += group) {
+      kernels.multiply_by_row(call, left.data(),
+                              {begin, std::min(begin + group, end), false, sums.get()});
+    }
+  });
+}
+
+template <class Real>
+void multiply_classes(const SparseProductCall& call, const LossKernels& kernels,
+                      ParallelFor parallel_for) {
+  const SortedSamples<Real> sorted(call, parallel_for);
+  const SamplesByClass samples = sorted.view();
+  const int64_t bytes = call.classes * call.features * element_bytes(call.out_dtype);
+  const bool streams = !call.accumulates && bytes >= kStreamFromBytes;
+  // Frequent classes lie together, so the threads share out the work, and not the classes.
+  const auto work_before = [&](const int64_t& start) {
+    return start + kSamplesPerWrite * (&start - samples.starts);
+  };
+  const auto class_at = [&](int64_t work) {
+    const auto is_before = [&](const int64_t& start) { return work_before(start) < work; };
+    return std::partition_point(samples.starts, samples.starts + call.classes, is_before) -
+           samples.starts;
+  };
+  const int64_t work = work_before(samples.starts[call.classes]);
+  parallel_each(parallel_for, work, kLogitsPerTask / call.features + 1,
+                [&](int64_t begin, int64_t end) {
+                  kernels.multiply_by_class(call, samples,
+                                            {class_at(begin), class_at(end), streams, nullptr});
+                });
+}
+
+template <class Real>
+void multiply(const SparseProductCall& call, const LossKernels& kernels, ParallelFor parallel_for) {
+  (call.transposed ? multiply_classes<Real> : multiply_rows<Real>)(call, kernels, parallel_for);
 }
 
 }  // namespace
@@ -87,6 +149,22 @@ std::nullopt_t run_on_cpu(DistillationCall call, const Kernel& kernel, ParallelF
         return kernels.distillation(call, range);
       });
   write_reduced_loss(call.reduced_loss, call.dtype, total, call.divisor);
+  return std::nullopt;
+}
+
+std::nullopt_t run_on_cpu(SamplingCall call, const Kernel& kernel, ParallelFor parallel_for) {
+  const size_t blocks = static_cast<size_t>(call.classes / kSamplingBlock + 1);
+  const int64_t least = kLogitsPerTask / (call.classes + call.slots) + 1;
+  parallel_each(parallel_for, call.rows, least, [&](int64_t begin, int64_t end) {
+    const Scratch block_ends = new_scratch(blocks * sizeof(double));
+    kernels_beside(kernel).sample_rows(call, {begin, end, false, block_ends.get()});
+  });
+  return std::nullopt;
+}
+
+std::nullopt_t run_on_cpu(SparseProductCall call, const Kernel& kernel, ParallelFor parallel_for) {
+  const auto run = call.factor_dtype == DType::kFloat64 ? multiply<double> : multiply<float>;
+  run(call, kernels_beside(kernel), parallel_for);
   return std::nullopt;
 }
 

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 
 from .. import gpu
-from ..interface import Backend, BackendUnavailableError, Launch
+from ..interface import Backend, BackendUnavailableError, Work
 from .binary import launch_binary
 from .distillation import launch_distillation
 from .reduction import ResetSpec
+from .sampling import launch_sampling, launch_sparse_product
 from .signature import Runner
 from .softmax import launch_softmax
 from .tuning import DEFAULT, Tuning
@@ -25,6 +26,8 @@ _LAUNCHERS: dict[str, Launcher] = {
     "softmax": launch_softmax,
     "binary": launch_binary,
     "distillation": launch_distillation,
+    "sample": launch_sampling,
+    "sparse_product": launch_sparse_product,
 }
 
 _OLDEST_TRITON = (3, 6)
@@ -104,10 +107,10 @@ class TritonBackend(Backend):
 
         return interpreted(self.tuning) if self._interprets else on_gpu(device.index, self.tuning)
 
-    def _device_of(self, launch: Launch) -> torch.device:
-        return launch.problem.logits.device
+    def _device_of(self, launch: Work) -> torch.device:
+        return launch.device
 
-    def _launch(self, launcher: Launcher, launch: Launch) -> None:
+    def _launch(self, launcher: Launcher, launch: Work) -> None:
         device = self._device_of(launch)
         runner = self._runners.get(device)
         if runner is None:

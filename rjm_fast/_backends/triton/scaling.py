@@ -9,7 +9,7 @@ from torch import Tensor
 from ..._losses.weighting import Weighting
 from .signature import DeviceLimits, address_of, number_and_address
 
-_MAX_PROGRAMS = 1 << 21  # AMD numbers a grid's threads in 32 bits
+MAX_PROGRAMS = 1 << 21  # AMD numbers a grid's threads in 32 bits
 _IDLE_PROGRAMS_PER_PROCESSOR = 16
 
 
@@ -46,4 +46,4 @@ def scaling_of(weighting: Weighting, rows: int) -> Scaling:
 
 def most_programs(limits: DeviceLimits, guessed: bool) -> int:
     """After a guess a backward may have nothing to do, so it starts few programs, which loop."""
-    return _IDLE_PROGRAMS_PER_PROCESSOR * limits.processors if guessed else _MAX_PROGRAMS
+    return _IDLE_PROGRAMS_PER_PROCESSOR * limits.processors if guessed else MAX_PROGRAMS

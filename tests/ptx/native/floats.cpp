@@ -124,6 +124,7 @@ void define_float_arithmetic(InstructionSet& set) {
   define_narrow<BFloat16>(set, "bf16");
   set.define("cvt.f64.f32", [](float a) { return double{a}; });
   set.define("cvt.rn.f32.f64", [](double a) { return static_cast<float>(a); });
+  set.define("cvt.rpi.f64.f64", [](double a) { return std::ceil(a); });
   set.define("add.rz.f32", [](float a, float b) { return add_towards_zero(a, b); });
   set.define("abs.ftz.f32", [](float a) { return std::fabs(flushed(a)); });
   set.define("fma.rn.ftz.f32", [](float a, float b, float c) {

@@ -75,6 +75,7 @@ void define_integer_arithmetic(InstructionSet& set) {
     set.alias("setp.eq.b" + width, "setp.eq.u" + width);
     set.alias("setp.ne.b" + width, "setp.ne.u" + width);
   }
+  set.define("popc.b32", [](uint32_t a) { return __builtin_popcount(a); });
   set.define("brev.b32", [](u32 a) {
     u32 reversed = 0;
     for (int bit = 0; bit < 32; ++bit) reversed |= (a >> bit & 1) << (31 - bit);

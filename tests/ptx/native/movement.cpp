@@ -116,11 +116,13 @@ void define_shuffle(InstructionSet& set, const std::string& mode, SourceLane sou
   set.add("shfl.sync." + mode + ".b32", Kind::kCollective, [=](const Step& step) {
     const size_t first = step.instruction.operands.size() - 4;  // 2 if it also gives a predicate
     require_whole_warp(step.in(first + 3));
-    if (step.in(first + 2)[0] != kWarp - 1) throw Fault("a shuffle in segments is not emulated");
+    const uint64_t last_lane = mode == "up" ? 0 : kWarp - 1;
+    if (step.in(first + 2)[0] != last_lane) throw Fault("a shuffle in segments is not emulated");
     const Lanes values = step.in(first), selectors = step.in(first + 1);
     step.for_lanes([&](int lane) {
       step.out(0)[lane] = values[source_lane(lane, selectors[lane] % kWarp)];
-      if (first == 2) step.out(1)[lane] = true;
+      if (first == 2)
+        step.out(1)[lane] = mode != "up" || source_lane(lane, selectors[lane] % kWarp) != lane;
     });
   });
 }
@@ -128,11 +130,25 @@ void define_shuffle(InstructionSet& set, const std::string& mode, SourceLane sou
 void define_collectives(InstructionSet& set) {
   define_shuffle(set, "bfly", [](int lane, int distance) { return lane ^ distance; });
   define_shuffle(set, "idx", [](int, int source) { return source; });
+  define_shuffle(set, "up", [](int lane, int by) { return lane < by ? lane : lane - by; });
+  set.add("redux.sync.add.s32", Kind::kCollective, [](const Step& step) {
+    require_whole_warp(step.in(2));
+    uint32_t sum = 0;
+    for (const uint64_t bits : step.in(1)) sum += static_cast<uint32_t>(bits);
+    step.out(0).fill(sum);
+  });
   set.add("redux.sync.min.s32", Kind::kCollective, [](const Step& step) {
     require_whole_warp(step.in(2));
     int32_t least = INT32_MAX;
     for (const uint64_t bits : step.in(1)) least = std::min(least, from_bits<int32_t>(bits));
     step.out(0).fill(to_bits(least));
+  });
+  set.add("vote.sync.ballot.b32", Kind::kCollective, [](const Step& step) {
+    require_whole_warp(step.in(2));
+    Mask votes = 0;
+    for (int lane = 0; lane < kWarp; ++lane)
+      votes |= static_cast<Mask>(step.in(1)[lane] & 1) << lane;
+    step.out(0).fill(votes);
   });
   set.add("bar.warp.sync", Kind::kCollective, [](const Step& step) {
     require_whole_warp(step.in(0));

@@ -6,6 +6,7 @@ from .counting import rjm_count
 from .distillation import rjm_distillation
 from .held import rjm_held
 from .reduction import rjm_reset
+from .sampling import rjm_sample, rjm_sum_bags
 from .split_k import rjm_partials, rjm_split_k
 from .streamed import rjm_streamed
 
@@ -19,4 +20,6 @@ KERNELS = {
     "binary": rjm_binary,
     "distillation": rjm_distillation,
     "reset": rjm_reset,
+    "sample": rjm_sample,
+    "sum_bags": rjm_sum_bags,
 }
