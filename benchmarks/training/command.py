@@ -65,19 +65,27 @@ def base_parser(name: str, description: str | None, data: str | None) -> argpars
     return parser
 
 
+def seeded_parser(
+    name: str, description: str | None, data: str | None, seeds: str
+) -> argparse.ArgumentParser:
+    parser = base_parser(name, description, data)
+    add = parser.add_argument
+    add("--seeds", type=_seeds, nargs="+", help=f"the seeds, as 1 2, 1,2 or 0-19 (default {seeds})")
+    add("--quick", action="store_true", help="a small form, only to see that it works")
+    add("--fresh", action="store_true", help="train again what an earlier command finished")
+    parser.set_defaults(default_seeds=_seeds(seeds))
+    return parser
+
+
 def parser(
     name: str, description: str | None, data: str | None, seeds: str, q: str = str(losses.PLAIN_Q)
 ) -> argparse.ArgumentParser:
     """For an experiment that compares losses."""
-    parser = base_parser(name, description, data)
+    parser = seeded_parser(name, description, data, seeds)
     add, powers = parser.add_argument, [losses.parse(word) for word in q.split()]
-    add("--seeds", type=_seeds, nargs="+", help=f"the seeds, as 1 2, 1,2 or 0-19 (default {seeds})")
     meaning = f"the powers to try; 0:0.2 rises from 0 to 0.2 over the training (default: {q})"
     add("--q", nargs="+", type=losses.parse, default=powers, help=meaning)
     add("--epochs", type=positive_integer, help="in place of the protocol's")
-    add("--quick", action="store_true", help="a small form, only to see that it works")
-    add("--fresh", action="store_true", help="train again what an earlier command finished")
-    parser.set_defaults(default_seeds=_seeds(seeds))
     return parser
 
 

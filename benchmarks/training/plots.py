@@ -147,7 +147,26 @@ def _sft(runs: list[Run]) -> dict[str, Figure]:
     return {"": figure}
 
 
-_FOR_ANY_POWER = {"noise": _noise, "sweep": _sweep, "sft": _sft}
+def _sampled_scratch(runs: list[Run]) -> dict[str, Figure]:
+    groups = summary.grouped(runs, "tied")
+    figure, [panels] = _grid(1, len(groups))
+    y: Axis = ("Validation perplexity", lambda run: np.exp(np.array(run["curves"]["nll"], float)))
+    for axes, ((tied,), group) in zip(panels, groups.items(), strict=True):
+        timed = []  # the seeds' checkpoints, each at their mean time
+        for side in summary.grouped(group, "samples").values():
+            seconds = summary.values(side, lambda run: run["curves"]["seconds"]).mean(0)
+            timed += [{**run, "seconds": seconds} for run in side]
+        x, title = ("Seconds of training", itemgetter("seconds")), "Tied" if tied else "Untied"
+        _draw(axes, timed, x, y, f"{title} embeddings", summary.gradient, marker="o")
+    return {"perplexity": figure}
+
+
+_FOR_ANY_POWER = {
+    "sampled_scratch": _sampled_scratch,
+    "noise": _noise,
+    "sweep": _sweep,
+    "sft": _sft,
+}
 _FOR_PLAIN_RJM: dict[str, Callable[[list[Run]], dict[str, Figure]]] = {  # the papers' figures
     "graph": partial(_generalization, setting="model"),
     "image": partial(_generalization, setting="optimizer"),

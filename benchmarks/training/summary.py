@@ -100,6 +100,15 @@ def tested(measure: str) -> Measure:
     return lambda run: run["scores"]["test"][measure]
 
 
+def by_frequency(group: str) -> Measure:
+    return lambda run: run["scores"]["by_frequency"][group]
+
+
+def gradient(run: Run) -> str:
+    exact = "exact, bfloat16" if run["bfloat16"] else "exact"
+    return exact if run["samples"] is None else f"{run['samples']} samples"
+
+
 def loss_gap(loss: str) -> Measure:
     """The RJM paper's estimate of the generalization error, on the scale of ``loss``."""
 

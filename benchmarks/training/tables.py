@@ -303,6 +303,47 @@ def _sft(results: Results) -> dict[str, Rows]:
     return {"Steps": rows, "Memory of a step": memory}
 
 
+def _beside_exact(runs: list[Run]) -> dict[str, Pair]:
+    """Pair each kind of gradient with the exact one in float32."""
+    exact = summary.where(runs, samples=None, bfloat16=False)
+    sides = summary.grouped(runs, "samples", "bfloat16").values()
+    pairs = {summary.gradient(side[0]): summary.paired(exact, side) for side in sides}
+    return {name: pair for name, pair in pairs.items() if pair[0]}
+
+
+def _above_exact(pair: Pair, measure: Measure, form: str) -> str:
+    """The exact run's own figure, or another's difference from it."""
+    is_exact = pair[0] == pair[1]
+    return _means(pair[:1], measure, form) if is_exact else _difference(pair, measure, form)
+
+
+def _sampled_scratch(results: Results) -> dict[str, Rows]:
+    groups, first = results["protocol"]["test_tokens"], ["Embeddings", "Gradient"]
+    scores = [[*first, "Seeds", "Rate", "Perplexity", "Difference", "Seconds"]]
+    by_frequency = [[*first, *(f"Seen {name} times ({groups[name]:,})" for name in groups)]]
+    for (tied,), runs in summary.grouped(results["runs"], "tied").items():
+        for name, pair in _beside_exact(runs).items():
+            side, label = pair[1], ["tied" if tied else "untied", name]
+            difference = "" if side == pair[0] else _difference(pair, summary.perplexity, ".1f")
+            seconds = _means([side], lambda run: run["curves"]["seconds"][-1], ".0f")
+            figures = _means([side], summary.perplexity, ".1f"), difference, seconds
+            scores.append([*label, str(len(side)), f"{side[0]['rate']:g}", *figures])
+            means = (summary.values(side, summary.by_frequency(each)).mean() for each in groups)
+            by_frequency.append([*label, *(f"{math.exp(nll):,.{int(nll < 5)}f}" for nll in means)])
+    return {"From scratch": scores, "Perplexity by frequency": by_frequency}
+
+
+def _sampled_finetune(results: Results) -> dict[str, Rows]:
+    rows = [["Trained", "Gradient", "Seeds", "Rate", "Held-out problems", "The other text"]]
+    measures = summary.tested("nll"), lambda run: run["scores"]["other"]["nll"]
+    for (trains,), runs in summary.grouped(results["runs"], "trains").items():
+        for name, pair in _beside_exact(runs).items():
+            label = ["LoRA" if trains == "lora" else "all weights", name, str(len(pair[1]))]
+            figures = (_above_exact(pair, measure, ".4f") for measure in measures)
+            rows.append([*label, f"{pair[1][0]['rate']:g}", *figures])
+    return {"Cross entropy": rows}
+
+
 def _for_each_power(build: Build) -> Build:
     """Repeat a paper's comparison for each q. Its figures and its gap belong to plain RJM alone."""
 
@@ -331,6 +372,8 @@ def tables(results: Results) -> dict[str, str]:
         "distillation": _distillation,
         "language_model": _language_model,
         "sft": _sft,
+        "sampled_scratch": _sampled_scratch,
+        "sampled_finetune": _sampled_finetune,
     }
     found = build[results["experiment"]](results)
     return {title: pages.table(rows) for title, rows in found.items() if rows[1:]}

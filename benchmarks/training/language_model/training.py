@@ -34,11 +34,17 @@ def train(
 
 
 @torch.no_grad()
-def score(model: Any, windows: Batch) -> tuple[float, float]:
-    """Return the mean NLL and the share of hits. By torch alone, so our kernels do not judge."""
-    nll, hits = 0.0, 0
+def score_tokens(model: Any, windows: Batch) -> tuple[Tensor, Tensor]:
+    """Return each target's NLL, and whether it was hit. By torch, so our kernels do not judge."""
+    nll, hits = [], []
     for inputs, targets in zip(*(part.split(8) for part in windows), strict=True):
         logits = model.eval()(inputs, use_cache=False).logits.flatten(0, 1)
-        nll += F.cross_entropy(logits, targets.flatten(), reduction="sum").item()
-        hits += int((logits.argmax(1) == targets.flatten()).sum())
-    return nll / windows.targets.numel(), hits / windows.targets.numel()
+        nll.append(F.cross_entropy(logits, targets.flatten(), reduction="none"))
+        hits.append(logits.argmax(1) == targets.flatten())
+    return torch.cat(nll), torch.cat(hits)
+
+
+def score(model: Any, windows: Batch) -> tuple[float, float]:
+    """Return the mean NLL and the share of hits."""
+    nll, hits = score_tokens(model, windows)
+    return nll.mean().item(), int(hits.sum()) / len(hits)
