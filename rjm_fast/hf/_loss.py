@@ -33,7 +33,7 @@ DEFAULTS = table.defaults("trainer")
 # From this version on, Trainer is known to count only targets, and has loss_is_scaled_for_ga.
 IS_RECENT = Version(transformers.__version__).release >= (5, 19)
 _OF_LOGITS = frozenset([*table.defaults("logits"), "target"])
-_OF_MULTI_LABEL = ("weight", "label_smoothing", "backend")
+_OF_MULTI_LABEL = ("weight", "label_smoothing", "backend", "grad_samples")
 _OF_BATCH = ("target", "sample_weight", "normalizer", "weight")  # these follow the logits
 _PARAMETERS = tuple(inspect.signature(ForCausalLMLoss).parameters)
 _CROSS_ENTROPY = F.cross_entropy  # Liger can put its own under that name

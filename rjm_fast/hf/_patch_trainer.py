@@ -45,8 +45,8 @@ def patch_trainer(
 
     TRL's ``DPOTrainer``, ``KTOTrainer``, ``GRPOTrainer``, ``RLOOTrainer`` and
     ``DistillationTrainer`` keep their own loss and logs, and get only the fused head. They take
-    ``backend``, ``max_scratch_bytes`` and ``skip_ignored``. For distillation, ``q`` selects that of
-    `linear_distillation_loss` in place of the trainer's ``beta``.
+    ``backend``, ``max_scratch_bytes``, ``skip_ignored`` and ``grad_samples``. For distillation,
+    ``q`` selects that of `linear_distillation_loss` in place of the trainer's ``beta``.
 
     Args:
         trainer: A ``Trainer``, a ``Seq2SeqTrainer``, TRL's ``SFTTrainer``, one of those five, or a

@@ -16,7 +16,7 @@ from ._attributes import assigned
 from ._guard import Base, guarded_step, inner_model
 from ._head import head_of
 from ._patch import patch_of
-from ._trl_losses import Divergence, LogProbs
+from ._trl_losses import OF_HEADS, Divergence, LogProbs
 
 SERVED = ("DPOTrainer", "KTOTrainer", "GRPOTrainer", "RLOOTrainer", "DistillationTrainer")
 _LOG_PROBS, _DIVERGENCE = "_ChunkedLogProbFunction", "_chunked_divergence_loss"
@@ -26,7 +26,7 @@ _OURS = "rjm_fast"  # marks the reference's log-probabilities that our head has 
 def install(trainer: Any, stock: Any, given: dict[str, Any]) -> tuple[type, type] | None:
     """Put our head in. Return the classes that must go in front of the trainer's and behind it."""
     distils = stock.__name__ == "DistillationTrainer"
-    accepted = ["q"] * distils + ["backend", "max_scratch_bytes", "skip_ignored"]
+    accepted = ["q"] * distils + ["backend", *OF_HEADS]
     if refused := [name for name in given if name not in accepted]:
         raise TypeError(
             f"{stock.__name__} keeps its own loss, so patch_trainer takes only "

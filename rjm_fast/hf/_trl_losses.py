@@ -16,7 +16,7 @@ from ._head import logits_of, run_head, warn_of_logits
 from ._product import Logits, Product, Shard
 
 _FUSED_OUTPUTS = {"log_probs", "entropy", "mean_logits", "is_top1"}
-_ONLY_OF_HEADS = ("max_scratch_bytes", "skip_ignored", "grad_samples")
+OF_HEADS = ("max_scratch_bytes", "skip_ignored", "grad_samples")  # no loss on logits has these
 _MEAN_LOGITS_CHUNK = 1 << 23  # logits
 
 
@@ -199,7 +199,7 @@ class Divergence:
         logits = _finished(result.values, vocab_size, scale, cap)
         wanted = teacher.values if isinstance(teacher, Logits) else teacher[0].logits()
         wanted = _finished(wanted, vocab_size, teacher_scale, teacher_cap)
-        given = {name: x for name, x in given.items() if name not in _ONLY_OF_HEADS}
+        given = {name: x for name, x in given.items() if name not in OF_HEADS}
         tempered = logits.detach()[mask] / temperature
         entropy = torch.special.entr(tempered.softmax(-1)).sum()
         return distillation_loss(logits, wanted, dim=-1, **given), entropy, count

@@ -348,7 +348,7 @@ def test_no_other_trainer_and_no_module_changes(name, tmp_path):
 def test_refusals(tmp_path):
     trainer = make("DPO", tmp_path)
     with pytest.raises(
-        TypeError, match=r"DPOTrainer keeps its own loss.*skip_ignored for it, got q"
+        TypeError, match=r"DPOTrainer keeps its own loss.*grad_samples for it, got q"
     ):
         patch_trainer(trainer, q=0.1)
     with pytest.raises(TypeError, match="got z_loss, keep_logits"):
