@@ -27,7 +27,13 @@ _GPU_BACKENDS = ("triton", "cuda")
 _HEADLINE = ("logits", "head")  # of the benchmark's groups
 _FIRST_TESTS = ("tests/test_real_widths.py", "tests/test_gpu.py")
 # Their imports may be absent.
-_TESTS_OF_EXTRAS = ("tests/hf", "tests/training", "tests/released", "tests/test_docs.py")
+_TESTS_OF_EXTRAS = (
+    "tests/hf",
+    "tests/benchmarks",
+    "tests/training",
+    "tests/released",
+    "tests/test_docs.py",
+)
 
 
 def _python(module: str, *arguments: object) -> list[str]:
@@ -89,7 +95,7 @@ def stages(device: str, out: Path, without: Sequence[str] = ()) -> dict[str, lis
     verdict_and_headline = [
         Stage(200, [first, *[cuda] * on_gpu]),
         *(Stage(70, [step]) for step in later),
-        *timing("headline", _HEADLINE, 165),
+        *timing("headline", _HEADLINE, 195),
     ]
     rest = [
         Stage(120, [_tests("conformance", backend, on_gpu, *others) for backend in _GPU_BACKENDS]),

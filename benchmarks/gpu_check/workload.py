@@ -40,8 +40,29 @@ def visit(backend: str, device: torch.device) -> None:
             rjm_fast.rjm_loss_and_grad(logits, target, out=logits, weight=weight, backend=backend)
 
 
+def visit_heads(backend: str, device: torch.device) -> None:
+    """With an odd vocabulary, exact and sampled. Distillation has no CUDA kernel."""
+    hidden, weight = (
+        torch.randn(rows, 1024, dtype=torch.bfloat16, device=device, requires_grad=True)
+        for rows in (140, 50257)
+    )
+    target = torch.randint(len(weight), (len(hidden),), device=device)
+    for samples in (None, 256):
+        options: dict[str, Any] = {"grad_samples": samples, "backend": backend}
+        loss = rjm_fast.linear_cross_entropy(hidden, weight, target, **options)
+        if backend != "cuda":
+            teacher = hidden.detach() / 2, weight.detach()
+            loss = loss + rjm_fast.linear_distillation_loss(hidden, weight, *teacher, **options)
+        if not all(
+            x.isfinite().all() and x.any() for x in torch.autograd.grad(loss, (hidden, weight))
+        ):
+            raise SystemExit(f"{backend}'s head is wrong with grad_samples={samples}")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("backend")
     parser.add_argument("--device", type=usable_device, default="cuda")
-    visit(**vars(parser.parse_args()))
+    arguments = vars(parser.parse_args())
+    visit(**arguments)
+    visit_heads(**arguments)

@@ -95,7 +95,7 @@ _BF16, _WIDE, _TINY, _FEW_CLASSES = "bfloat16", (1024, 50257), (64, 6), (1048576
 _EAGER = (OURS, COPY, EAGER)
 _TORCH = (*_EAGER, COMPILED)
 _HEADS = (OURS, PRODUCTS, EAGER)
-_BOTH = (OURS,)
+_BOTH = (OURS, f"{OURS}, {SAMPLED}")
 _SMALL = Schedule(rounds=15, span=0.015, apart=False)
 _PAGE_FAULTS = Schedule(budget=1.5, warm=False)
 _VOCABULARY, _STUDENT, _TEACHER = (1024, 49152), "SmolLM2-135M", "SmolLM2-360M"
@@ -164,7 +164,9 @@ CPU = {
         _head((*_each((OURS,), KL, JM, JSD), f"{EAGER}, {KL}"), job=DISTILLATION_HEAD),
         dataclasses.replace(_head((OURS,), KL, job=DISTILLATION_HEAD), dtype=_BF16),
     ],
-    "scaling": [Case(HEAD, (512, 49152), _GROWING, options, features=(576,)) for options in ((),)],
+    "scaling": [
+        Case(HEAD, (512, 49152), _GROWING, options, features=(576,)) for options in ((), (SAMPLED,))
+    ],
     "summed": [
         Case(LOSS, (128, 32000), options=(SUMMED,), schedule=Schedule(rounds=1)),
         Case(HEAD, (16, 32000), options=(SUMMED,), features=(512,), schedule=Schedule(rounds=1)),

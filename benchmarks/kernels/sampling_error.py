@@ -20,11 +20,12 @@ def check(
     hidden, weight = hidden.detach().double(), weight.detach().double()
     logits = (hidden @ weight.T).requires_grad_()
     (exact,) = torch.autograd.grad(loss(logits), logits)
-    # The bound on a row's expected squared error. Each product multiplies it by a squared norm.
-    variance = exact.abs().sum(1).square() / GRAD_SAMPLES
+    # An entry's variance is at most its size times the sampler's step, so a row's is at most
+    # sum(abs(g))**2 / K. A product multiplies each entry's by a squared norm.
+    variance = exact.abs() * exact.abs().sum(1, keepdim=True) / GRAD_SAMPLES
     expected = {
-        "the hidden states": (exact @ weight, variance.sum() * weight.square().sum(1).max()),
-        "the weight": (exact.T @ hidden, variance @ hidden.square().sum(1)),
+        "the hidden states": (exact @ weight, variance.sum(0) @ weight.square().sum(1)),
+        "the weight": (exact.T @ hidden, variance.sum(1) @ hidden.square().sum(1)),
     }
     for grad, (name, (reference, squared_bound)) in zip(grads, expected.items(), strict=False):
         error = (grad - reference).norm() / reference.norm()

@@ -36,6 +36,7 @@ def test_a_rehearsal_on_the_cpu(tmp_path, monkeypatch):
     )
     assert len(ran) == 4, summaries
     assert all(f"\n{group}\n\n| Case" in summaries for group in GPU)
+    assert "Over exact" in summaries
     assert "Over TRL" in summaries and "| quack | quack is not installed |" in summaries
     assert "best first, in copies: cpu " in summaries
 

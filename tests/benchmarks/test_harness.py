@@ -2,6 +2,7 @@
 
 import functools
 import os
+import resource
 from pathlib import Path
 
 import pytest
@@ -56,6 +57,22 @@ def test_each_has_a_process_whose_death_stops_no_other():
     found = turns.compare(makers, CPU, turns.Schedule(rounds=2, budget=600, span=0))
     assert "BrokenProcessPool" in found["dies"]["not_timed"]
     assert len(found["ours"]["samples"]) == 2 and found["ours"]["result_bytes"] == 160
+
+
+def faults_of_a_large_tensor(warm):
+    if warm:
+        turns.keep_freed_pages(100 * MIB)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    torch.ones(16 * MIB)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+
+@pytest.mark.slow
+@needs_linux
+def test_a_warm_allocator_takes_no_page_faults():
+    with turns.process() as process:
+        *_, cold, warm = process.map(faults_of_a_large_tensor, [False, False, True])
+    assert warm < 16 < cold
 
 
 @needs_linux

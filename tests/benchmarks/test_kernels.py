@@ -5,6 +5,7 @@ import json
 import random
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -77,6 +78,19 @@ def test_bad_arguments_leave_the_stored_result(run, tmp_path, capsys, arguments,
     assert json.loads((tmp_path / "x.json").read_text())["runs"] == before
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("group", cases.GPU)
+def test_our_contenders_run_on_a_gpu(group):
+    gpu = torch.device("cuda", 0)
+    for case in (each.quick() for each in cases.GPU[group]):
+        ours = [name for name in trials.contenders_in(case, gpu) if name.startswith(cases.OURS)]
+        assert ours and "rjm_fast torch" not in ours
+        for name in ours:
+            grads = trials.trial_for(name, case, gpu)()()
+            assert all(grad.is_cuda and grad.isfinite().all() and grad.any() for grad in grads)
+    trials.forget()
+
+
 def test_resuming_measures_only_what_is_missing_or_disturbed(run, tmp_path):
     steady, disturbed = run("strides")[::2]
     stored = json.loads((tmp_path / "x.json").read_text())
@@ -111,6 +125,25 @@ def test_the_trainers_take_the_same_step_as_their_own_loop(group, data):
     timed = [trials.trial_for(name, case, CPU) for name in names]
     losses = [trial()() for trial in timed for _ in range(3)]
     assert losses == pytest.approx([losses[0]] * 3 * len(names), rel=1e-5)
+
+
+@pytest.mark.parametrize("fault", [None, "hidden states", "weight"])
+@pytest.mark.parametrize("options", [(), (cases.PEAKED, cases.HALF_IGNORED)], ids=str)
+def test_a_wrong_sampled_gradient_is_not_timed(monkeypatch, options, fault):
+    head = contenders.rjm_fast.linear_rjm_loss
+
+    def faulty(hidden, weight, *others, **keywords):
+        assert keywords["grad_samples"] == 2048
+        tensors = {"hidden states": hidden.clone(), "weight": weight.clone()}
+        if fault:
+            tensors[fault].register_hook(lambda grad: grad * 0.6)
+        return head(*tensors.values(), *others, **keywords)
+
+    monkeypatch.setattr(contenders.rjm_fast, "linear_rjm_loss", faulty)
+    case = Case(cases.HEAD, (16, 49152), options=options, features=(64,))
+    with pytest.raises(ValueError, match=f"of the {fault} is (39|40)") if fault else nullcontext():
+        trial = trials.trial_for("rjm_fast cpu, sampled", case, CPU)
+        assert not torch.equal(trial()()[0], trial()()[0])  # so it did sample
 
 
 @pytest.mark.slow
