@@ -13,6 +13,7 @@ from ._functional import (
     LogProbAndEntropy,
     RJMFullStats,
     RJMStats,
+    TopK,
     binary_rjm_loss_with_logits,
     coherence_penalty,
     cross_entropy,
@@ -22,23 +23,37 @@ from ._functional import (
     linear_distillation_loss,
     linear_log_prob_and_entropy,
     linear_rjm_loss,
+    linear_topk,
+    linear_topk_distillation_loss,
     log_prob_and_entropy,
     rjm_loss,
     rjm_loss_and_grad,
+    topk_distillation_loss,
 )
-from ._modules import BinaryRJMLoss, CoherencePenalty, CustomLoss, LinearRJMLoss, RJMLoss
+from ._modules import (
+    BinaryRJMLoss,
+    CoherencePenalty,
+    CrossEntropyLoss,
+    CustomLoss,
+    LinearCrossEntropyLoss,
+    LinearRJMLoss,
+    RJMLoss,
+)
 
 __version__ = "0.2.0"
 
 __all__ = [
     "BinaryRJMLoss",
     "CoherencePenalty",
+    "CrossEntropyLoss",
     "CustomLoss",
+    "LinearCrossEntropyLoss",
     "LinearRJMLoss",
     "LogProbAndEntropy",
     "RJMFullStats",
     "RJMLoss",
     "RJMStats",
+    "TopK",
     "available_backends",
     "binary_rjm_loss_with_logits",
     "coherence_penalty",
@@ -49,10 +64,13 @@ __all__ = [
     "linear_distillation_loss",
     "linear_log_prob_and_entropy",
     "linear_rjm_loss",
+    "linear_topk",
+    "linear_topk_distillation_loss",
     "log_prob_and_entropy",
     "rjm_loss",
     "rjm_loss_and_grad",
     "theory",
+    "topk_distillation_loss",
 ]
 
 if _typing.TYPE_CHECKING:

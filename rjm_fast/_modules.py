@@ -16,7 +16,9 @@ from ._base import checks, compat
 from ._functional import (
     binary_rjm_loss_with_logits,
     coherence_penalty,
+    cross_entropy,
     custom_loss,
+    linear_cross_entropy,
     linear_rjm_loss,
     rjm_loss,
 )
@@ -50,9 +52,7 @@ class _LossModule(compat.WeightedLoss, Generic[Returned]):
     _defaults: ClassVar[dict[str, Any]]
     ignore_index: Any
     label_smoothing: float
-    q: float | Tensor
-    ce_weight: float | Tensor
-    logit_scale: float
+    logit_scale: float | Tensor
     softcap: float | None
     z_loss: float
     sample_weight: Tensor | None
@@ -62,24 +62,13 @@ class _LossModule(compat.WeightedLoss, Generic[Returned]):
     process_group: Any
     class_range: tuple[int, int] | None
 
-    if TYPE_CHECKING:
-
-        def __call__(
-            self,
-            input: Tensor,
-            target: Tensor,
-            *,
-            normalizer: float | Tensor | None = None,
-            sample_weight: Tensor | None = None,
-        ) -> Returned: ...
-
     def _keep(self, arguments: dict[str, Any]) -> None:
         """Keep and check the options among a constructor's arguments."""
         for name in self._defaults:
             if name not in ("weight", "reduction"):  # the base class has kept those
                 setattr(self, name, _plain(arguments[name]))
         options = self._options(None, None)
-        if options["ignore_index"] is None and isinstance(self, LinearRJMLoss):
+        if options["ignore_index"] is None and isinstance(self, _LinearModule):
             del options["ignore_index"]
         check_values(options)
 
@@ -112,8 +101,104 @@ class _LossModule(compat.WeightedLoss, Generic[Returned]):
         return ", ".join(shown)
 
 
+class _LogitsModule(_LossModule[Returned], nn.CrossEntropyLoss):
+    """Libraries such as skorch decide by torch's class whether a model's outputs are logits."""
+
+    _function: ClassVar[Any]
+    inplace_backward: bool
+
+    if TYPE_CHECKING:
+
+        def __call__(
+            self,
+            input: Tensor,
+            target: Tensor,
+            *,
+            normalizer: float | Tensor | None = None,
+            sample_weight: Tensor | None = None,
+        ) -> Returned: ...
+
+    def forward(  # type: ignore[override]
+        self,
+        input: Tensor,
+        target: Tensor,
+        *,
+        normalizer: float | Tensor | None = None,
+        sample_weight: Tensor | None = None,
+    ) -> Returned:
+        """Return the loss, or ``(loss, stats)``.
+
+        Args:
+            input: The logits.
+            target: Class indices or probabilities.
+            normalizer: Replaces the module's for this call.
+            sample_weight: Replaces the module's for this call.
+        """
+        return self._function(input, target, **self._options(normalizer, sample_weight))
+
+
+class _LinearModule(_LossModule[Returned]):
+    _function: ClassVar[Any]
+
+    if TYPE_CHECKING:
+
+        def __call__(
+            self,
+            input: Tensor,
+            target: Tensor,
+            *,
+            normalizer: float | Tensor | None = None,
+            sample_weight: Tensor | None = None,
+            logit_offsets: tuple[Tensor, Tensor] | None = None,
+        ) -> Returned: ...
+
+    def _build(self, arguments: dict[str, Any]) -> None:
+        """Make the layer, and keep the options, from a constructor's arguments."""
+        self.in_features, self.num_classes = arguments["in_features"], arguments["num_classes"]
+        if (weight := self.weight) is not None:
+            checks.check_tensor("weight", weight)
+            checks.check_class_weight(weight, self.num_classes, weight.device)
+        self._keep(arguments)
+        of_layer = {name: arguments[name] for name in ("bias", "device", "dtype")}
+        self.linear = nn.Linear(self.in_features, self.num_classes, **of_layer)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Tensor,
+        *,
+        normalizer: float | Tensor | None = None,
+        sample_weight: Tensor | None = None,
+        logit_offsets: tuple[Tensor, Tensor] | None = None,
+    ) -> Returned:
+        """Return the loss, or ``(loss, stats)``.
+
+        Args:
+            input: The hidden states.
+            target: Class indices or probabilities.
+            normalizer: Replaces the module's for this call.
+            sample_weight: Replaces the module's for this call.
+            logit_offsets: ``(ids, values)`` to add to the logits, as in `linear_rjm_loss`.
+        """
+        if other := module_access.skipped_work(self.linear):
+            raise TypeError(
+                f"linear must be a plain nn.Linear, got {other}, whose own work (an adapter's, "
+                "say) would be skipped; use rjm_loss on its logits"
+            )
+        options = self._options(normalizer, sample_weight) | {"logit_offsets": logit_offsets}
+
+        def compute(hidden: Tensor, matrix: Tensor, bias: Tensor | None) -> Any:
+            return self._function(hidden, matrix, target, linear_bias=bias, **options)
+
+        return module_access.with_parameters(self.linear, input, compute)
+
+
+def _without_mixture(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name not in ("q", "ce_weight")}
+
+
 @documented
-class RJMLoss(_LossModule[Returned]):
+class RJMLoss(_LogitsModule[Returned]):
     """The Reduced Jeffries-Matusita loss, ``1 - sqrt(p_target)``, for ``nn.CrossEntropyLoss``.
 
     `rjm_loss` has the formula. Each argument is an attribute that may be changed between calls;
@@ -133,8 +218,10 @@ class RJMLoss(_LossModule[Returned]):
         >>> criterion(logits, torch.randint(1000, (8,))).backward()
     """
 
+    _function = staticmethod(rjm_loss)
     _defaults = defaults("logits")
-    inplace_backward: bool
+    q: float | Tensor
+    ce_weight: float | Tensor
 
     # fmt: off
     @overload
@@ -177,7 +264,7 @@ class RJMLoss(_LossModule[Returned]):
         *,
         q: float | Tensor = 0.5,
         ce_weight: float | Tensor = 0.0,
-        logit_scale: float = 1.0,
+        logit_scale: float | Tensor = 1.0,
         softcap: float | None = None,
         z_loss: float = 0.0,
         sample_weight: Tensor | None = None,
@@ -188,41 +275,59 @@ class RJMLoss(_LossModule[Returned]):
         process_group: Any = None,
         class_range: tuple[int, int] | None = None,
     ) -> None:
-        super().__init__(weight, size_average, reduce, reduction)
+        super().__init__(weight, size_average, reduce=reduce, reduction=reduction)
         self._keep(locals())
-
-    def forward(
-        self,
-        input: Tensor,
-        target: Tensor,
-        *,
-        normalizer: float | Tensor | None = None,
-        sample_weight: Tensor | None = None,
-    ) -> Returned:
-        """Return the loss, or ``(loss, stats)``.
-
-        Args:
-            input: The logits.
-            target: Class indices or probabilities.
-            normalizer: Replaces the module's for this call.
-            sample_weight: Replaces the module's for this call.
-        """
-        return rjm_loss(input, target, **self._options(normalizer, sample_weight))
 
 
 @documented
-class LinearRJMLoss(_LossModule[Returned]):
+class CrossEntropyLoss(_LogitsModule[Returned]):
+    """``nn.CrossEntropyLoss`` on the fused kernels: the module of `cross_entropy`.
+
+    Each argument is an attribute that may be changed between calls.
+
+    Args:
+        weight: One weight a class, shape ``(C)``. It is a buffer, as in torch.
+
+    Example:
+        >>> CrossEntropyLoss()(torch.zeros(1, 4), torch.tensor([2]))
+        tensor(1.3863)
+    """
+
+    _function = staticmethod(cross_entropy)
+    _defaults = _without_mixture(defaults("logits"))
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        size_average: bool | None = None,
+        ignore_index: int = -100,
+        reduce: bool | None = None,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        *,
+        logit_scale: float | Tensor = 1.0,
+        softcap: float | None = None,
+        z_loss: float = 0.0,
+        sample_weight: Tensor | None = None,
+        normalizer: float | Tensor | None = None,
+        return_stats: bool | str = False,
+        inplace_backward: bool = False,
+        backend: str = "auto",
+        process_group: Any = None,
+        class_range: tuple[int, int] | None = None,
+    ) -> None:
+        super().__init__(weight, size_average, reduce=reduce, reduction=reduction)
+        self._keep(locals())
+
+
+@documented
+class LinearRJMLoss(_LinearModule[Returned]):
     """A linear layer and the RJM loss of its logits, which are never held whole.
 
     The layer is ``self.linear``, an ``nn.Linear``: call it for logits, or tie its weight. The
     options are attributes that may be changed between calls. `linear_rjm_loss` has the details.
 
     Args:
-        in_features: The width of the hidden states.
-        num_classes: The number of classes; with ``process_group``, those of this rank.
-        bias: Whether the layer has one.
-        device: Where to make the layer.
-        dtype: That of the layer.
         ignore_index: The target that is ignored and not counted. ``None`` means -100.
 
     Shape:
@@ -237,7 +342,10 @@ class LinearRJMLoss(_LossModule[Returned]):
         ['linear.weight']
     """
 
+    _function = staticmethod(linear_rjm_loss)
     _defaults = defaults("head")
+    q: float | Tensor
+    ce_weight: float | Tensor
 
     # fmt: off
     @overload
@@ -278,7 +386,7 @@ class LinearRJMLoss(_LossModule[Returned]):
         label_smoothing: float = 0.0,
         q: float | Tensor = 0.5,
         ce_weight: float | Tensor = 0.0,
-        logit_scale: float = 1.0,
+        logit_scale: float | Tensor = 1.0,
         softcap: float | None = None,
         z_loss: float = 0.0,
         sample_weight: Tensor | None = None,
@@ -289,44 +397,57 @@ class LinearRJMLoss(_LossModule[Returned]):
         class_range: tuple[int, int] | None = None,
     ) -> None:
         super().__init__(weight, None, None, reduction)
-        if weight is not None:
-            checks.check_tensor("weight", weight)
-            checks.check_class_weight(weight, num_classes, weight.device)
-        self._keep(locals())
-        self.in_features, self.num_classes = in_features, num_classes
-        self.linear = nn.Linear(in_features, num_classes, bias=bias, device=device, dtype=dtype)
-
-    def forward(
-        self,
-        input: Tensor,
-        target: Tensor,
-        *,
-        normalizer: float | Tensor | None = None,
-        sample_weight: Tensor | None = None,
-    ) -> Returned:
-        """Return the loss, or ``(loss, stats)``.
-
-        Args:
-            input: The hidden states.
-            target: Class indices or probabilities.
-            normalizer: Replaces the module's for this call.
-            sample_weight: Replaces the module's for this call.
-        """
-        if other := module_access.skipped_work(self.linear):
-            raise TypeError(
-                f"linear must be a plain nn.Linear, got {other}, whose own work (an adapter's, "
-                "say) would be skipped; use rjm_loss on its logits"
-            )
-        options = self._options(normalizer, sample_weight)
-
-        def compute(hidden: Tensor, matrix: Tensor, bias: Tensor | None) -> Any:
-            return linear_rjm_loss(hidden, matrix, target, linear_bias=bias, **options)
-
-        return module_access.with_parameters(self.linear, input, compute)
+        self._build(locals())
 
 
 @documented
-class BinaryRJMLoss(compat.Loss):
+class LinearCrossEntropyLoss(_LinearModule[Returned]):
+    """A linear layer and the cross entropy of its logits: the module of `linear_cross_entropy`.
+
+    As in `LinearRJMLoss`, the layer is ``self.linear``, and the options are attributes.
+
+    Args:
+        ignore_index: The target that is ignored and not counted. ``None`` means -100.
+
+    Example:
+        >>> head = LinearCrossEntropyLoss(64, 10_000)
+        >>> head(torch.randn(2, 16, 64), torch.randint(10_000, (2, 16))).backward()
+    """
+
+    _function = staticmethod(linear_cross_entropy)
+    _defaults = _without_mixture(defaults("head"))
+
+    def __init__(
+        self,
+        in_features: int,
+        num_classes: int,
+        *,
+        bias: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        max_scratch_bytes: int | None = None,
+        skip_ignored: bool | None = None,
+        grad_samples: int | None = None,
+        weight: Tensor | None = None,
+        ignore_index: int | None = None,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        logit_scale: float | Tensor = 1.0,
+        softcap: float | None = None,
+        z_loss: float = 0.0,
+        sample_weight: Tensor | None = None,
+        normalizer: float | Tensor | None = None,
+        return_stats: bool | str = False,
+        backend: str = "auto",
+        process_group: Any = None,
+        class_range: tuple[int, int] | None = None,
+    ) -> None:
+        super().__init__(weight, None, None, reduction)
+        self._build(locals())
+
+
+@documented
+class BinaryRJMLoss(nn.BCEWithLogitsLoss):
     """The multi-label Reduced Jeffries-Matusita loss, for ``nn.BCEWithLogitsLoss``.
 
     It calls `binary_rjm_loss_with_logits`, which has the formula. ``weight`` and
@@ -352,8 +473,6 @@ class BinaryRJMLoss(compat.Loss):
         >>> criterion(logits, torch.randint(2, (8, 20)).float()).backward()
     """
 
-    weight: Tensor | None
-    pos_weight: Tensor | None
     backend: str = "auto"  # for modules that were pickled without one
 
     def __init__(
@@ -366,11 +485,9 @@ class BinaryRJMLoss(compat.Loss):
         *,
         backend: str = "auto",
     ) -> None:
-        super().__init__(size_average, reduce, reduction)
+        super().__init__(weight, size_average, reduce, reduction, pos_weight)
         check_values({"reduction": self.reduction, "backend": backend})
         self.backend = backend
-        self.register_buffer("weight", weight)
-        self.register_buffer("pos_weight", pos_weight)
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         """Return the loss of the logits ``input`` for the probabilities ``target``."""

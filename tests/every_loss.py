@@ -9,6 +9,7 @@ import rjm_fast
 
 from .losses.reference import distillation, log_probabilities
 from .reference import assert_close, loss_and_nll
+from .several.reference import log_probs_and_entropy, topk_distillation
 
 
 class Batch(NamedTuple):
@@ -106,12 +107,41 @@ def _exact_binary(batch, weight=1.0, pos_weight=1.0):
     return weight * losses.mean()
 
 
+def _slots(batch):
+    """Three ids for each row that counts."""
+    ids = (batch.target[:, None] + torch.arange(3, device=batch.target.device)) % len(batch.matrix)
+    return ids.masked_fill(~batch.counted()[:, None], -100)
+
+
+def _cache(batch):
+    ids = _slots(batch)
+    return batch.teacher_logits().log_softmax(1).gather(1, ids.clamp_min(0)), ids
+
+
+def _log_probs(batch, **options):
+    return rjm_fast.log_prob_and_entropy(batch.logits(), _slots(batch), **options).log_prob
+
+
+def _exact_log_probs(batch, **options):
+    return log_probs_and_entropy(batch.logits(), _slots(batch), **options)[0]
+
+
+def _topk_head(batch, **options):
+    return rjm_fast.linear_topk_distillation_loss(*batch[:2], *_cache(batch), **options)
+
+
+def _exact_topk(batch, **options):
+    return topk_distillation(batch.logits(), *_cache(batch), **options)
+
+
 HEADS = {
+    "topk_distillation_head": Loss(_topk_head, _exact_topk),
     "rjm_head": Loss(_rjm_head, _exact_rjm),
     "distillation_head": Loss(_distillation_head, _exact_distillation),
     "log_prob_head": Loss(_log_prob_head, _exact_log_prob),
 }
 LOSSES = HEADS | {
+    "log_probs": Loss(_log_probs, _exact_log_probs),
     "rjm": Loss(_rjm, _exact_rjm),
     "distillation": Loss(_distillation, _exact_distillation),
     "log_prob": Loss(_log_prob, _exact_log_prob),

@@ -183,3 +183,22 @@ class TestChoice:
     def test_a_gpu_backend_refuses_cpu_tensors(self):
         with pytest.raises(RuntimeError, match="'cuda' cannot run on cpu"):
             rjm_loss(LOGITS, TARGET, backend="cuda")
+
+
+def test_the_modules_on_logits_are_instances_of_torchs():
+    """Libraries such as skorch apply a softmax to a model's outputs only if so."""
+    for module in (rjm_fast.RJMLoss(), rjm_fast.CrossEntropyLoss()):
+        assert isinstance(module, torch.nn.CrossEntropyLoss)
+    assert isinstance(rjm_fast.BinaryRJMLoss(), torch.nn.BCEWithLogitsLoss)
+    for kind in (rjm_fast.LinearRJMLoss, rjm_fast.LinearCrossEntropyLoss):
+        assert not isinstance(kind(2, 3), torch.nn.CrossEntropyLoss)
+
+
+def test_the_cross_entropy_module_is_torchs():
+    logits, target = torch.randn(6, 5), torch.tensor([0, 1, 2, 3, 4, 2])
+    arguments = torch.rand(5), None, 2, None, "sum", 0.1
+    ours, theirs = rjm_fast.CrossEntropyLoss(*arguments), torch.nn.CrossEntropyLoss(*arguments)
+    ours.load_state_dict(theirs.state_dict())
+    assert_close(
+        pickle.loads(pickle.dumps(ours))(logits, target), theirs.double()(logits.double(), target)
+    )

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from . import composed
 from .fallback import FallbackBackend
 from .guarded import GuardedBackend
 from .interface import Backend, BackendUnavailableError
@@ -77,7 +78,9 @@ def pick(name: str, device: torch.device, kernel: str = "softmax") -> Backend:
         check_name(resolved, "RJM_FAST_BACKEND" if name == "auto" else "backend")
         backend = _pick_best(device) if resolved == "auto" else _pick_named(resolved, device)
         _picked[resolved, device] = backend
-    return pick("torch", device) if resolved == "auto" and not backend.kernel(kernel) else backend
+    if resolved != "auto" or backend.kernel(kernel) or kernel in composed.KERNELS:
+        return backend
+    return pick("torch", device)
 
 
 def _try(name: str, device: torch.device) -> Backend | str:

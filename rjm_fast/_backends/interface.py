@@ -51,6 +51,7 @@ class Launch(Generic[SomeLoss]):
     result: Result = NO_RESULT  # contiguous, unless the loss has no classes
     grad: Tensor | None = None  # like the logits, with its own strides; it may be the logits
     sums: Tensor | None = None  # contiguous: the planes of `row_math.RowSums` before the moment
+    owns_logits: bool = False  # whether nobody needs the logits afterwards
 
     @property
     def kernel(self) -> str:
@@ -113,6 +114,10 @@ class Backend(abc.ABC):
 
     def empty_like(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty_like(tensor, dtype=dtype)
+
+    def of_all_shards(self, values: Tensor) -> Tensor:
+        """Stack the values of every rank that has a shard of the classes."""
+        return values.unsqueeze(0)
 
     def run(self, work: Work) -> None:
         kernel = self.kernel(work.kernel)

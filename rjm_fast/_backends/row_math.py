@@ -11,7 +11,8 @@ from .._base.layout import real_dtype
 from .._losses.loss import Result
 from .._losses.problem import Problem
 from .._losses.rjm import Rjm
-from .._losses.weighting import inverse_of, product, zeroed
+from .._losses.weighting import inverse_of, product
+from .interface import Backend, Launch
 
 
 class RowSums(NamedTuple):
@@ -135,7 +136,9 @@ def write_result(rows: FinishedRows, problem: Problem[Rjm], result: Result) -> N
     counted, invalid = problem.counted(), problem.loss.invalid()
     if counted is not None and invalid is not None:
         ignored, invalid = ~counted.view(-1), invalid.view(-1)
-        rows = FinishedRows(*(zeroed(x.masked_fill(invalid, torch.nan), ignored) for x in rows))
+        rows = FinishedRows(
+            *(x.masked_fill(invalid, torch.nan).masked_fill(ignored, 0.0) for x in rows)
+        )
     terms = problem.weigh(rows.loss.view(problem.rows()), problem.silent(problem.active()))
     result.loss.copy_(problem.reduce(terms).view(result.loss.shape))
     result.state[:-1] = rows.state.view(-1)
@@ -144,3 +147,23 @@ def write_result(rows: FinishedRows, problem: Problem[Rjm], result: Result) -> N
     for output, values in extras:
         if output is not None:
             output.view(-1).copy_(values)
+
+
+def write_sums(stacked: Tensor, launch: Launch[Rjm]) -> None:
+    assert launch.sums is not None
+    launch.sums.copy_(stacked[:-1])
+    if launch.result.entropy is not None:
+        launch.result.entropy.copy_(stacked[-1])
+
+
+def sum_rows(backend: Backend, problem: Problem[Rjm], with_moment: bool) -> tuple[Tensor, Tensor]:
+    """Return the stacked `RowSums`, which are unspecified for ignored rows, and the prediction."""
+    logits = problem.logits
+    prediction = logits.new_empty(problem.rows(), dtype=torch.int64)
+    shape = len(RowSums._fields), prediction.numel()
+    sums = logits.new_empty(shape, dtype=real_dtype(logits.dtype))
+    moment = sums[-1] if with_moment else None
+    if moment is None:
+        sums[-1] = 0.0
+    backend.run(Launch(problem, Result(prediction=prediction, entropy=moment), sums=sums[:-1]))
+    return sums, prediction

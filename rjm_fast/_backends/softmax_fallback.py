@@ -97,10 +97,8 @@ def _forward(launch: Launch[Rjm]) -> None:
     sums = sums.flatten(1)
     if launch.sums is None:
         row_math.write_result(row_math.finish_rows(RowSums(*sums), whole), whole, result)
-        return
-    launch.sums.copy_(sums[:-1])
-    if result.entropy is not None:
-        result.entropy.copy_(sums[-1])
+    else:
+        row_math.write_sums(sums, launch)
 
 
 def _backward(launch: Launch[Rjm], grad: Tensor) -> None:

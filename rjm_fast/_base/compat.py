@@ -10,7 +10,7 @@ import contextlib
 import functools
 import operator
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import torch
@@ -34,14 +34,13 @@ def _private(path: str, otherwise: Any) -> Any:
     return found
 
 
-# The base classes of torch's losses, by which some libraries recognise one.
+# The base class of torch's losses, by which some libraries recognise one.
 if TYPE_CHECKING:
-    from torch.nn.modules.loss import _Loss, _WeightedLoss
+    from torch.nn.modules.loss import _WeightedLoss
 
-    Loss: TypeAlias = _Loss
     WeightedLoss: TypeAlias = _WeightedLoss
 else:
-    Loss, WeightedLoss = torch.nn.MSELoss.__base__, torch.nn.CrossEntropyLoss.__base__
+    WeightedLoss = torch.nn.CrossEntropyLoss.__base__
 
 
 def legacy_reduction(size_average: bool | None, reduce: bool | None) -> str:
@@ -127,6 +126,17 @@ def may_be_differentiated(tensor: Tensor) -> bool:
     if is_tracing():
         return is_transformed((tensor,))
     return has_tangent(tensor) or torch.func.debug_unwrap(tensor) is not tensor
+
+
+@contextlib.contextmanager
+def own_graph() -> Iterator[None]:
+    """Let a kernel use autograd, which is off inside an operator, unseen by checkpoints."""
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),
+    ):
+        yield
 
 
 # Kinds of tensor.

@@ -104,10 +104,10 @@ class Layout:
     def probabilities(self, values: Tensor) -> Tensor:
         return self.by_class(readable_beside(values, self.dtype))
 
-    def by_row(self, values: Tensor) -> Tensor:
-        """Reshape what has one value a position."""
+    def by_row(self, values: Tensor, of_a_row: Shape = ()) -> Tensor:
+        """Reshape what has one value a position, or values of the shape `of_a_row`."""
         values = values.contiguous()
-        return values if len(self.positions) == 1 else values.view(self.rows())
+        return values if len(self.positions) == 1 else values.view(self.rows() + of_a_row)
 
     def check_by_row(self, name: str, values: Tensor) -> None:
         checks.check_device(name, values, self.device)
@@ -126,14 +126,17 @@ class ElementwiseLayout(Layout):
     """For a loss without classes. Each logit is a row, and every tensor keeps its strides."""
 
     def __init__(self, logits: Tensor) -> None:
-        self.shape = self.positions = logits.shape
+        self.shape, self.positions = logits.shape, tuple(logits.shape)
         self.dtype, self.device = logits.dtype, logits.device
         self.real = real_dtype(self.dtype)
 
     def by_class(self, values: Tensor) -> Tensor:
         return values
 
-    as_given = by_row = by_class
+    as_given = by_class
+
+    def by_row(self, values: Tensor, of_a_row: Shape = ()) -> Tensor:
+        return values
 
 
 class Part(Protocol):

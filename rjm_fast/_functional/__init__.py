@@ -8,11 +8,13 @@ from .linear import linear_cross_entropy, linear_rjm_loss
 from .log_prob import LogProbAndEntropy, linear_log_prob_and_entropy, log_prob_and_entropy
 from .rjm import cross_entropy, rjm_loss, rjm_loss_and_grad
 from .stats import RJMFullStats, RJMStats
+from .top_k import TopK, linear_topk, linear_topk_distillation_loss, topk_distillation_loss
 
 __all__ = [
     "LogProbAndEntropy",
     "RJMFullStats",
     "RJMStats",
+    "TopK",
     "binary_rjm_loss_with_logits",
     "coherence_penalty",
     "cross_entropy",
@@ -22,7 +24,10 @@ __all__ = [
     "linear_distillation_loss",
     "linear_log_prob_and_entropy",
     "linear_rjm_loss",
+    "linear_topk",
+    "linear_topk_distillation_loss",
     "log_prob_and_entropy",
     "rjm_loss",
     "rjm_loss_and_grad",
+    "topk_distillation_loss",
 ]

@@ -35,7 +35,7 @@ def binary_rjm_loss_with_logits(
 
     Args:
         input: Logits of any shape.
-        target: Probabilities in [0, 1], floating point and shaped like ``input``.
+        target: Probabilities in [0, 1], or integer or boolean labels, shaped like ``input``.
         weight: A factor on each loss. It broadcasts to the shape of ``input``.
         reduction: ``"mean"``, ``"sum"`` or ``"none"``. The mean divides by the number of logits,
             whatever the weights.

@@ -8,26 +8,52 @@ from torch import Tensor
 
 from .._base import checks, compat
 from .._base.layout import Layout
+from .._linear import offsets
 from .._linear.form import OnHiddenStates
 from .._linear.layer import STUDENT, check_shapes
 from .._losses.binary import Binary
 from .._losses.distillation import Distillation
 from .._losses.log_prob import LogProb
+from .._losses.log_probs import LogProbs
 from .._losses.loss import Result
 from .._losses.rjm import Rjm
+from .._losses.top_k import TopK
+from .._losses.top_k_distillation import TopKDistillation
 from .._ops.autograd import Fused
 from .._ops.form import Call
 from .._ops.on_logits import OnLogits
 from .._vocab_parallel.shard import Shard, locate
+from . import learned_scale
 
 # Exported programs store the operators' names, so those that have been released stay.
 RJM = Fused(OnLogits(Rjm, ("loss_v2", "gradient_v2")))
 LOG_PROB = Fused(OnLogits(LogProb, ("log_prob_and_entropy", "log_prob_and_entropy_gradient")))
 BINARY = Fused(OnLogits(Binary))
 DISTILLATION = Fused(OnLogits(Distillation))
+LOG_PROBS = Fused(OnLogits(LogProbs))
+TOP_K_DISTILLATION = Fused(OnLogits(TopKDistillation))
 LINEAR_RJM = Fused(OnHiddenStates(Rjm))
 LINEAR_LOG_PROB = Fused(OnHiddenStates(LogProb))
 LINEAR_DISTILLATION = Fused(OnHiddenStates(Distillation))
+LINEAR_LOG_PROBS = Fused(OnHiddenStates(LogProbs))
+LINEAR_TOP_K = Fused(OnHiddenStates(TopK))
+LINEAR_TOP_K_DISTILLATION = Fused(OnHiddenStates(TopKDistillation))
+
+
+def layer_tensors(
+    input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None, logit_offsets: Any = None
+) -> dict[str, Tensor]:
+    """Name the tensors that make a head's logits."""
+    tensors = {"input": input, "linear_weight": linear_weight}
+    tensors |= checks.given(linear_bias=linear_bias)
+    if logit_offsets is None:
+        return tensors
+    if not (isinstance(logit_offsets, tuple | list) and len(logit_offsets) == 2):
+        raise TypeError(
+            f"logit_offsets must be a pair (ids, values), got {checks.describe(logit_offsets)}"
+        )
+    tensors[offsets.IDS], tensors[offsets.VALUES] = logit_offsets
+    return tensors
 
 
 def run(
@@ -39,6 +65,7 @@ def run(
 ) -> Result:
     """Compute a loss, whose classes may be sharded among ranks."""
     tensors["input"] = compat.wait_for_collective(tensors["input"])
+    learned_scale.differentiate(call.options, tensors, process_group)
     if process_group is None and class_range is None:
         return fused(call, tensors)
     return compat.untraced(_run_on_shard, fused, call, tensors, process_group, class_range)

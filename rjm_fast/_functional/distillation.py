@@ -141,7 +141,7 @@ def linear_distillation_loss(
     *,
     linear_bias: Tensor | None = None,
     teacher_bias: Tensor | None = None,
-    logit_scale: float = 1.0,
+    logit_scale: float | Tensor = 1.0,
     softcap: float | None = None,
     teacher_logit_scale: float = 1.0,
     teacher_softcap: float | None = None,
@@ -239,8 +239,7 @@ def distill(
         raise TypeError(f"linear_distillation_loss takes no {', '.join(unknown)}")
     others = _DEFAULTS | keywords
     teacher_bias, backend = others.pop("teacher_bias"), others.pop("backend")
-    tensors = {"input": input, "linear_weight": linear_weight}
-    tensors |= given(linear_bias=others.pop("linear_bias"))
+    tensors = calls.layer_tensors(input, linear_weight, others.pop("linear_bias"))
     tensors["teacher_input"] = as_constant("teacher_input", teacher_input)
     tensors["teacher_weight"] = as_constant("teacher_weight", teacher_weight, is_parameter=True)
     if teacher_bias is not None:

@@ -11,8 +11,26 @@ from typing import TypeVar
 Public = TypeVar("Public", bound=Callable[..., object])
 
 _ARGUMENTS = {
+    "in_features": "The width of the hidden states.",
+    "num_classes": "The number of classes; with ``process_group``, those of this rank.",
+    "bias": "Whether the layer has one.",
+    "device": "Where to make the layer.",
+    "dtype": "That of the layer.",
     "linear_weight": "``(C, H)``; with ``process_group``, this rank's rows of it.",
     "linear_bias": "``(C)``.",
+    "logit_offsets": (
+        "``(ids, values)``, both ``(..., K)``. Each value is added to its class's logit, after the "
+        "bias and before ``logit_scale``. It may be ``-inf``, and may require a gradient. A "
+        "negative id is an unused slot, and repeated ids add up."
+    ),
+    "teacher_log_probs": (
+        "``(..., K)``: the teacher's log-probabilities among all classes, as `linear_topk` gives "
+        "them. Keep them in float32, since bfloat16 blurs the rest. They get no gradient."
+    ),
+    "teacher_ids": (
+        "``(..., K)``: their classes, of any integer dtype. A negative id is an unused slot, and a "
+        "position with no other does not count."
+    ),
     "max_scratch_bytes": (
         "The memory for a chunk of rows, which is at least one row. The default is 100 MiB on a "
         "CPU and 1 GiB elsewhere, or what ``min(H, 128)`` rows need if that is more. It does not "
@@ -44,7 +62,10 @@ _ARGUMENTS = {
         "``b * KL(y, m) + (1 - b) * KL(p, m)``, where ``m = (1 - b) * p + b * y``."
     ),
     "temperature": "A positive number that divides both models' logits.",
-    "logit_scale": "A positive factor on the logits, such as ``1 / temperature``.",
+    "logit_scale": (
+        "A positive factor on the logits, such as ``1 / temperature``. "
+        "It may be a 0-d tensor, and require a gradient."
+    ),
     "softcap": "If given, each scaled logit ``x`` becomes ``softcap * tanh(x / softcap)``.",
     "z_loss": "The weight of a penalty on the softmax's normaliser.",
     "mask": "Boolean, one entry a position. Where it is false the position is ignored.",

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from .._base import checks
 from .._base.compat import wait_for_collective
 from .._base.layout import Layout, in_dtype
+from .._linear import offsets
 from .._losses import counting
 from .._losses.rjm import check_target
 from .._losses.weighting import divide
@@ -193,4 +194,8 @@ def loss_of_head(local_loss: LocalLoss, tensors: dict[str, Any], options: dict[s
     }
     if "linear_bias" in tensors:
         local["linear_bias"] = placed.local(tensors["linear_bias"], 0, False)
+    for name in (offsets.IDS, offsets.VALUES):
+        if name in tensors:
+            checks.check_tensor(name, tensors[name])
+            local[name] = placed.local(tensors[name], None, True)
     return _run(placed, local_loss, local, tensors, options, last, tuple(input.shape[:-1]))

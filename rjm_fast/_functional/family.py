@@ -10,14 +10,14 @@ from .._base import compat
 from .._ops.autograd import Fused
 from .._ops.form import Call
 from .._vocab_parallel.shard import Shard
-from . import calls
+from . import calls, learned_scale
 from .stats import with_stats
 
 
 class SharedKeywords(TypedDict, total=False):
     """For type checkers: the keywords that every loss of the family takes."""
 
-    logit_scale: float
+    logit_scale: float | Tensor
     softcap: float | None
     z_loss: float
     sample_weight: Tensor | None
@@ -58,6 +58,8 @@ def compute(
 
 def _of_dtensors(fused: Fused, call: Call, tensors: dict[str, Tensor]) -> Any:
     from . import dtensor  # slow to import, and whoever has a DTensor has paid for it
+
+    learned_scale.differentiate(call.options, tensors, None)
 
     def local_loss(local: dict[str, Tensor], options: dict[str, Any], shard: Shard | None) -> Any:
         own = Call(options, call.backend, call.extras, shard)

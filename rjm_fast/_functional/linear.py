@@ -26,6 +26,7 @@ class HeadKeywords(SharedKeywords, TorchKeywords, total=False):
 
 class _CrossEntropyKeywords(HeadKeywords, total=False):
     linear_bias: Tensor | None
+    logit_offsets: tuple[Tensor, Tensor] | None
 
 
 class _LossKeywords(_CrossEntropyKeywords, MixtureKeywords, total=False):
@@ -61,6 +62,7 @@ def linear_rjm_loss(
     target: Tensor,
     *,
     linear_bias: Tensor | None = None,
+    logit_offsets: tuple[Tensor, Tensor] | None = None,
     max_scratch_bytes: int | None = None,
     skip_ignored: bool | None = None,
     grad_samples: int | None = None,
@@ -70,7 +72,7 @@ def linear_rjm_loss(
     label_smoothing: float = 0.0,
     q: float | Tensor = 0.5,
     ce_weight: float | Tensor = 0.0,
-    logit_scale: float = 1.0,
+    logit_scale: float | Tensor = 1.0,
     softcap: float | None = None,
     z_loss: float = 0.0,
     sample_weight: Tensor | None = None,
@@ -122,7 +124,7 @@ def linear_rjm_loss(
         grad_samples=grad_samples,
     )
     options["predict_ignored"] = return_stats != COUNTED_STATS
-    tensors = {"input": input, "linear_weight": linear_weight, **given(linear_bias=linear_bias)}
+    tensors = calls.layer_tensors(input, linear_weight, linear_bias, logit_offsets)
     tensors |= {"target": target, **given(weight=weight, sample_weight=sample_weight)}
     call = Call(options, backend, extras_of(return_stats))
     return family.compute(calls.LINEAR_RJM, call, tensors, process_group, class_range)
@@ -157,6 +159,7 @@ def linear_cross_entropy(
     target: Tensor,
     *,
     linear_bias: Tensor | None = None,
+    logit_offsets: tuple[Tensor, Tensor] | None = None,
     max_scratch_bytes: int | None = None,
     skip_ignored: bool | None = None,
     grad_samples: int | None = None,
@@ -164,7 +167,7 @@ def linear_cross_entropy(
     ignore_index: int | None = None,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
-    logit_scale: float = 1.0,
+    logit_scale: float | Tensor = 1.0,
     softcap: float | None = None,
     z_loss: float = 0.0,
     sample_weight: Tensor | None = None,
@@ -200,6 +203,7 @@ def linear_cross_entropy(
         linear_weight,
         target,
         linear_bias=linear_bias,
+        logit_offsets=logit_offsets,
         max_scratch_bytes=max_scratch_bytes,
         skip_ignored=skip_ignored,
         grad_samples=grad_samples,

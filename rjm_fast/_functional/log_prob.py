@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .._base.checks import given
 from .._losses.loss import Extras
 from .._ops.form import Call
 from .._ops.options import checked
@@ -15,15 +14,23 @@ from .docstrings import documented
 
 
 class LogProbAndEntropy(NamedTuple):
-    """Two differentiable values for each position, both 0 where it is ignored.
+    """Two differentiable results.
 
     Attributes:
-        log_prob: ``log p_target``.
-        entropy: That of the predicted distribution, in nats.
+        log_prob: ``log p_target``, shaped like the target, and 0 where that is ignored.
+        entropy: That of each position's predicted distribution, in nats. It is 0 where all of the
+            position's targets are ignored.
     """
 
     log_prob: Tensor
     entropy: Tensor
+
+
+def _has_several(input: object, target: object) -> bool:
+    """Whether the target has a last dimension of its own. Wrong types are refused later."""
+    return (
+        isinstance(input, Tensor) and isinstance(target, Tensor) and 0 < input.dim() == target.dim()
+    )
 
 
 @documented
@@ -32,7 +39,7 @@ def log_prob_and_entropy(
     target: Tensor,
     *,
     ignore_index: int = -100,
-    logit_scale: float = 1.0,
+    logit_scale: float | Tensor = 1.0,
     softcap: float | None = None,
     backend: str = "auto",
     process_group: Any = None,
@@ -47,11 +54,10 @@ def log_prob_and_entropy(
     Args:
         input: Logits of shape ``(..., C)``: the classes are the last dimension. ``-inf`` masks a
             class, which then adds nothing to the entropy.
-        target: Class indices of shape ``(...)``.
+        target: Class indices, ``(...)``, or ``(..., K)`` for several a position. Those may repeat.
 
     Returns:
-        The named tuple ``(log_prob, entropy)``, each shaped like ``target``. They are float32, or
-        float64 for float64 logits.
+        The named tuple ``(log_prob, entropy)``. Both are float32, or float64 for float64 logits.
 
     Raises:
         TypeError: An argument has the wrong type or dtype.
@@ -68,7 +74,8 @@ def log_prob_and_entropy(
     """
     options = checked("none", ignore_index=ignore_index, logit_scale=logit_scale, softcap=softcap)
     call, tensors = Call(options, backend, Extras(entropy=True)), {"input": input, "target": target}
-    result = calls.run(calls.LOG_PROB, call, tensors, process_group, class_range)
+    fused = calls.LOG_PROBS if _has_several(input, target) else calls.LOG_PROB
+    result = calls.run(fused, call, tensors, process_group, class_range)
     assert result.loss is not None and result.entropy is not None
     return LogProbAndEntropy(result.loss, result.entropy)
 
@@ -80,8 +87,9 @@ def linear_log_prob_and_entropy(
     target: Tensor,
     *,
     linear_bias: Tensor | None = None,
+    logit_offsets: tuple[Tensor, Tensor] | None = None,
     ignore_index: int = -100,
-    logit_scale: float = 1.0,
+    logit_scale: float | Tensor = 1.0,
     softcap: float | None = None,
     max_scratch_bytes: int | None = None,
     skip_ignored: bool | None = None,
@@ -96,11 +104,10 @@ def linear_log_prob_and_entropy(
 
     Args:
         input: Hidden states, ``(..., H)``.
-        target: Class indices, ``(...)``.
+        target: Class indices, ``(...)``, or ``(..., K)`` for several a position. Those may repeat.
 
     Returns:
-        The named tuple ``(log_prob, entropy)``, each shaped like ``target``. They are float32, or
-        float64 for float64 inputs.
+        The named tuple ``(log_prob, entropy)``. Both are float32, or float64 for float64 inputs.
 
     Raises:
         TypeError: An argument has the wrong type, or the layer's dtypes differ outside autocast.
@@ -121,6 +128,7 @@ def linear_log_prob_and_entropy(
         target,
         False,
         linear_bias=linear_bias,
+        logit_offsets=logit_offsets,
         ignore_index=ignore_index,
         logit_scale=logit_scale,
         softcap=softcap,
@@ -141,8 +149,9 @@ def score_targets(
     with_prediction: bool,
     *,
     linear_bias: Tensor | None = None,
+    logit_offsets: tuple[Tensor, Tensor] | None = None,
     ignore_index: int = -100,
-    logit_scale: float = 1.0,
+    logit_scale: float | Tensor = 1.0,
     softcap: float | None = None,
     max_scratch_bytes: int | None = None,
     skip_ignored: bool | None = None,
@@ -161,9 +170,11 @@ def score_targets(
         skip_ignored=skip_ignored,
         grad_samples=grad_samples,
     )
-    tensors = {"input": input, "linear_weight": linear_weight, **given(linear_bias=linear_bias)}
+    tensors = calls.layer_tensors(input, linear_weight, linear_bias, logit_offsets)
     tensors["target"] = target
+    fused = calls.LINEAR_LOG_PROBS if _has_several(input, target) else calls.LINEAR_LOG_PROB
+    assert not (with_prediction and fused is calls.LINEAR_LOG_PROBS)
     call = Call(options, backend, Extras(stats=with_prediction, entropy=True))
-    result = calls.run(calls.LINEAR_LOG_PROB, call, tensors, process_group, class_range)
+    result = calls.run(fused, call, tensors, process_group, class_range)
     assert result.loss is not None and result.entropy is not None
     return result.loss, result.entropy, result.prediction if with_prediction else None

@@ -76,7 +76,7 @@ def rjm_loss(
     *,
     q: float | Tensor = 0.5,
     ce_weight: float | Tensor = 0.0,
-    logit_scale: float = 1.0,
+    logit_scale: float | Tensor = 1.0,
     softcap: float | None = None,
     z_loss: float = 0.0,
     sample_weight: Tensor | None = None,
@@ -178,7 +178,7 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
     *,
-    logit_scale: float = 1.0,
+    logit_scale: float | Tensor = 1.0,
     softcap: float | None = None,
     z_loss: float = 0.0,
     sample_weight: Tensor | None = None,
@@ -262,7 +262,7 @@ def rjm_loss_and_grad(
     label_smoothing: float = 0.0,
     q: float | Tensor = 0.5,
     ce_weight: float | Tensor = 0.0,
-    logit_scale: float = 1.0,
+    logit_scale: float | Tensor = 1.0,
     softcap: float | None = None,
     z_loss: float = 0.0,
     sample_weight: Tensor | None = None,
@@ -317,6 +317,9 @@ def rjm_loss_and_grad(
         **given(weight=weight, sample_weight=sample_weight),
     }
     call = Call(options, backend, extras_of(return_stats))
+
+    if isinstance(logit_scale, Tensor):
+        options["logit_scale"] = logit_scale.detach()
 
     def compute() -> tuple[Any, Tensor]:
         result, grad = step(calls.RJM, call, tensors, scale, out)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from .._backends import composed
 from .._backends.interface import Backend, Launch
 from .._base.layout import in_dtype
 from .._losses.loss import Extras, Result
@@ -12,6 +13,7 @@ from .._ops.form import Gradients
 from . import gradients, sampled
 from .head import Head
 from .layer import STUDENT
+from .offsets import VALUES
 from .visit import Visit, plan_visit_for_extras
 
 
@@ -40,12 +42,18 @@ def run_chunks(
             for name, other in head.others.items()
         }
         logits = sampler.widen(logits) if sampler else logits
+        if (offsets := head.offsets and head.offsets.take(chunk)) is not None:
+            offsets.add_to(logits, in_place=True)
         problem = head.problem_of(chunk, logits, others)
         problem.weighting.divisor = visit.divisor
         results.append(problem.new_result(extras, (chunk.size,), backend.needs_state))
-        backend.run(Launch(problem, results[-1], grad=logits if into else None))
+        composed.run(
+            backend, Launch(problem, results[-1], logits if into else None, owns_logits=True)
+        )
         del problem  # before the next chunk makes its own copy of the targets
 
+        if offsets is not None and VALUES in into:  # which is exact, even if the rest is sampled
+            chunk.write(into[VALUES], offsets.slots.gather(logits), number == 0)
         grad = sampler.sample(logits, chunk, number * size) if sampler else logits
         if any(name in into for name in STUDENT):
             hidden = gradients.without_silent(hidden, silent, chunk)
@@ -74,7 +82,11 @@ def _merge(results: list[Result], index: Tensor | None, rows: int) -> Result:
         if parts[0].dim() == 0:
             return parts[0] if len(parts) == 1 else torch.stack(parts).sum()
         joined = parts[0] if len(parts) == 1 else torch.cat(parts)
-        return joined if index is None else joined.new_zeros(rows).index_copy_(0, index, joined)
+        return (
+            joined
+            if index is None
+            else joined.new_zeros((rows, *joined.shape[1:])).index_copy_(0, index, joined)
+        )
 
     fields = zip(*(result._replace(state=None) for result in results), strict=True)
     return Result(*(None if parts[0] is None else merge(parts) for parts in fields))

@@ -16,7 +16,7 @@ from .._losses.loss import Extras, Loss, Result
 from .._losses.problem import Problem
 from .._ops.form import Backward, Call, Form, Gradients, Kept, reshaped
 from .._ops.routes import KERNEL, OPERATOR, Route
-from . import chunks, gradients, kept, sampled
+from . import chunks, gradients, kept, offsets, sampled
 from .head import Chunk, Head
 from .layer import STUDENT, Names
 from .visit import plan_visit, sampled_chunk_rows
@@ -30,7 +30,7 @@ class OnHiddenStates(Form):
     """Its results are flat until `in_shape`, and its state is the divisor."""
 
     caller = "head"
-    inputs = STUDENT
+    inputs = (*STUDENT, offsets.VALUES)
     settings = (
         "ScalarType? autocast_dtype, int? max_scratch_bytes, bool skip_ignored, "
         "bool predict_ignored, int? grad_samples, str keep"
@@ -40,7 +40,10 @@ class OnHiddenStates(Form):
     def __init__(self, loss: type[Loss]) -> None:
         super().__init__(loss)
         self.operator_names = f"{loss.name}_head", f"{loss.name}_head_gradient"
-        self.tensors = f"{_declare(STUDENT)}, {loss.tensors}, Tensor? draws"
+        of_offsets = f"Tensor? {offsets.IDS}, Tensor? {offsets.VALUES}"
+        self.tensors = ", ".join(
+            filter(None, (_declare(STUDENT), of_offsets, loss.tensors, "Tensor? draws"))
+        )
         for name, names in loss.other_logits.items():
             self.tensors = self.tensors.replace(f"Tensor {name}", _declare(names))
 
@@ -61,14 +64,18 @@ class OnHiddenStates(Form):
         head = Head.of(self.loss, call, tensors)
         if call.shard is not None:
             layer = head.layer
+            named = None if head.offsets is None else head.offsets.slots.ids
             agreed = call.options | {
                 "the number of features": layer.weight.shape[1],
                 "the dtype of input or linear_weight": (layer.hidden.dtype, layer.weight.dtype),
                 "the dtype of target": [values.dtype for values in head.large],
+                "the shape of logit_offsets": head.offsets and head.offsets.values.shape,
                 "which gradients are needed": call.wanted,
                 "checkpointing": compat.has_saved_tensor_hooks(),
             }
-            call.shard.join(head.problem, self.pick(call, layer.hidden.device), agreed, call.extras)
+            call.shard.join(
+                head.problem, self.pick(call, layer.hidden.device), agreed, call.extras, named
+            )
         return head
 
     def problem(self, call: Call, tensors: Tensors) -> Problem:
@@ -83,12 +90,17 @@ class OnHiddenStates(Form):
             is_broken = (silent & ~layer.hidden.isfinite().all(1)).unsqueeze(1)
             layer = layer._replace(hidden=layer.hidden.masked_fill(is_broken, 0.0))
             logits = layer.all_logits().masked_fill(is_broken, torch.nan)
+        if head.offsets is not None:
+            head.offsets.check_range(problem.counted())
+            logits = head.offsets.add_to(logits, in_place=False)
         others = {name: other.all_logits() for name, other in head.others.items()}
         whole = Chunk(None, head.rows, logits.dtype)
         return head.problem_of(whole, logits, others).evaluate(call.extras)
 
     def forward(self, call: Call, tensors: Tensors, by_operator: bool) -> tuple[Result, Kept]:
         head, hooked = self.head(call, tensors), compat.has_saved_tensor_hooks()
+        if head.offsets is not None:
+            head.offsets.check_range(head.problem.counted())
         if not by_operator:
             sampled.drop_unless_faster(head)
         backend, visit = self.pick(call, tensors["input"].device), plan_visit(head)
@@ -172,7 +184,7 @@ class OnHiddenStates(Form):
         asked = Result(result.loss, entropy=result.entropy if extras.entropy else None)
         if extras.stats:
             asked = asked._replace(nll=result.nll, prediction=result.prediction)
-        return reshaped(asked, input.shape[:-1], call.options["reduce"])
+        return reshaped(asked, 1, input.shape[:-1])
 
 
 def _autocast_dtype(input: Tensor) -> torch.dtype | None:

@@ -14,6 +14,7 @@ from .._ops.form import Gradients
 from . import products, sparse
 from .head import Chunk, Head
 from .layer import new_tensor
+from .offsets import VALUES
 from .visit import Visit
 
 
@@ -32,6 +33,8 @@ def new_gradients(
         found["linear_weight"] = new_tensor(weight.shape, dtype, weight, backend)
     if "linear_bias" in names:
         found["linear_bias"] = weight.new_empty(weight.shape[:1], dtype=real)
+    if VALUES in names and head.offsets is not None:
+        found[VALUES] = weight.new_empty(head.offsets.values.shape, dtype=real)
     return found
 
 
@@ -65,11 +68,12 @@ def backpropagate(
     if isinstance(chunk.rows, Tensor):
         part = total.new_empty((chunk.size, weight.shape[1]))
         kind.write_hidden_gradient(part, grad, weight)
-        (total.zero_() if first else total).index_copy_(0, chunk.rows, part)
+        chunk.write(total, part, first)
     else:
         kind.write_hidden_gradient(chunk.by_row(total), grad, weight)
 
 
 def add_up_ranks(head: Head, gradients: Gradients) -> None:
-    if head.call.shard is not None and "input" in gradients:
-        dist.all_reduce(gradients["input"], group=head.call.shard.group)
+    for name in ("input", VALUES):  # to which every shard of the classes adds
+        if head.call.shard is not None and name in gradients:
+            dist.all_reduce(gradients[name], group=head.call.shard.group)

@@ -16,6 +16,7 @@ from .._ops.form import Call
 from .._ops.options import check_magnitudes
 from .._vocab_parallel.shard import Shard
 from .layer import STUDENT, Layer, Names
+from .offsets import Offsets
 
 
 class _HeadLayout(Layout):
@@ -48,6 +49,13 @@ class Chunk(NamedTuple):
         if isinstance(self.rows, Tensor):
             return values.index_select(0, self.rows)
         return values if self.rows is None else values[self.rows]
+
+    def write(self, total: Tensor, values: Tensor, first: bool) -> None:
+        """Put the rows' values in their places. Rows that no chunk has are zero."""
+        if isinstance(self.rows, Tensor):
+            (total.zero_() if first else total).index_copy_(0, self.rows, values.to(total.dtype))
+        else:
+            self.by_row(total).copy_(values)
 
     def by_class(self, values: Tensor) -> Tensor:
         """Take the rows from ``(..., C)``, and copy no others."""
@@ -91,6 +99,7 @@ class Head:
     others: dict[str, Layer]  # that make the loss's other logits, such as a teacher's
     problem: Problem  # of all N rows. Its logits, and the others, are stand-ins without memory
     large: list[Tensor]  # the user's tensors that are shaped like the logits
+    offsets: Offsets | None
     call: Call
     draws: Tensor | None  # for each row, where its first point lies if its gradient is sampled
 
@@ -121,6 +130,7 @@ class Head:
             others,
             problem,
             [x for x in layout.large if x is not stand_in],
+            Offsets.of(tensors, layout),
             call,
             tensors.get("draws"),
         )

@@ -22,10 +22,11 @@ from .._ops.form import Gradients
 from . import gradients, products, sampled
 from .head import Chunk, Head
 from .layer import STUDENT
+from .offsets import VALUES
 from .sparse import Samples
 from .visit import Visit, scratch_bytes
 
-KEPT = (*STUDENT, "logits", "sample_ids", "sample_values")
+KEPT = (*STUDENT, VALUES, "logits", "sample_ids", "sample_values")
 
 
 def choose(head: Head, rows: int, holds: Callable[[Any], bool] = bool) -> list[str]:
@@ -33,6 +34,15 @@ def choose(head: Head, rows: int, holds: Callable[[Any], bool] = bool) -> list[s
 
     `holds` decides a comparison of sizes, which in a trace may be symbolic.
     """
+    if (
+        head.problem.loss.values_of_a_row()
+    ):  # each has its own grad_output, so none is a mere factor
+        return []
+    kept = _choose_for_layer(head, rows, holds)
+    return [*kept, VALUES] if kept and VALUES in head.call.wanted else kept
+
+
+def _choose_for_layer(head: Head, rows: int, holds: Callable[[Any], bool]) -> list[str]:
     layer, classes = head.layer, head.classes
     wanted = [name for name in STUDENT if name in head.call.wanted]
     # Float16 gradients underflow without the GradScaler's grad_output.
@@ -124,6 +134,8 @@ def scale_inputs(head: Head, kept: Gradients, scale: Scale, in_place: bool) -> G
         if name in kept and tensor is not None:
             factor = scale.by_row() if name == "input" else scale.shared()
             found[name] = _times(kept[name], factor, tensor.dtype, in_place)
+    if VALUES in kept:
+        found[VALUES] = _times(kept[VALUES], scale.by_row(), kept[VALUES].dtype, in_place)
     return found
 
 

@@ -17,8 +17,7 @@ from .._base.checks import Tensors
 from .._base.layout import Layout, Part, real_dtype
 from .loss import Loss, Options
 
-# Those of the weights that kernels read as they are.
-WEIGHT_DTYPES = (*checks.FLOAT_DTYPES, torch.uint8, torch.bool)
+_READABLE_DTYPES = (*checks.FLOAT_DTYPES, torch.uint8, torch.bool)
 
 
 @dataclasses.dataclass
@@ -38,14 +37,15 @@ class Binary(Loss):
     def of(cls, layout: Layout, tensors: Tensors, options: Options) -> Self:
         target = tensors["target"]
         checks.check_device("target", target, layout.device)
-        checks.check_float("target", target)
+        if target.is_complex():
+            raise TypeError(f"target must be real, got {target.dtype}")
         if target.shape != layout.shape:
             raise ValueError(
                 f"target must have input's shape, {tuple(layout.shape)}, got {tuple(target.shape)}"
             )
         weight, pos_weight = tensors.get("weight"), tensors.get("pos_weight")
         return cls(
-            target,
+            _readable(target, layout),
             None if weight is None else _checked_factor("weight", weight, layout),
             None if pos_weight is None else _checked_factor("pos_weight", pos_weight, layout),
         )
@@ -79,7 +79,6 @@ def beside(factor: Tensor, device: torch.device) -> Tensor:
 
 
 def _checked_factor(name: str, factor: Tensor, layout: Layout) -> Tensor:
-    """Return a weight in a dtype that the kernels read, and no larger than it came."""
     if factor.is_complex():
         raise TypeError(f"{name} must be real, got {factor.dtype}")
     factor = beside(factor, layout.device)
@@ -90,10 +89,15 @@ def _checked_factor(name: str, factor: Tensor, layout: Layout) -> Tensor:
             f"{name} must broadcast to input's shape, {tuple(layout.shape)}, with their last "
             f"dimensions aligned, got {tuple(factor.shape)}"
         )
-    if factor.dtype in WEIGHT_DTYPES:
-        return factor
-    without_repeats = factor[tuple(slice(None if step else 1) for step in factor.stride())]
-    return without_repeats.to(layout.real)
+    return _readable(factor, layout)
+
+
+def _readable(values: Tensor, layout: Layout) -> Tensor:
+    """Return them in a dtype that the kernels read, and in no more memory than they came in."""
+    if values.dtype in _READABLE_DTYPES:
+        return values
+    without_repeats = values[tuple(slice(None if step else 1) for step in values.stride())]
+    return without_repeats.to(layout.real).expand(values.shape)
 
 
 class _Sides(NamedTuple):

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
+from .._base import compat
 from .._base.checks import Tensors
-from .._base.layout import Layout, Part
+from .._base.layout import Layout, Part, Shape
 
 Options = Mapping[str, Any]  # checked values, by their arguments' names
 
@@ -85,12 +86,7 @@ class Loss(abc.ABC):
 
     def formula_and_gradient(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """For the fallback: return each row's loss, and the gradient of their sum."""
-        # Autograd is off inside an operator, and a checkpoint's hooks must not see this graph.
-        with (
-            torch.inference_mode(False),
-            torch.enable_grad(),
-            torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),
-        ):
+        with compat.own_graph():
             leaf = logits.detach().to(torch.promote_types(logits.dtype, torch.float32), copy=True)
             losses = self.formula(leaf.requires_grad_(), None)
             return losses.detach(), torch.autograd.grad(losses.sum(), leaf)[0]
@@ -99,6 +95,10 @@ class Loss(abc.ABC):
     def example(cls, logits: Tensor) -> Self:
         """Return a loss for (N, C) logits, on which to try a GPU's kernel before trusting it."""
         raise NotImplementedError(f"the {cls.name} loss has no kernel to try")
+
+    def values_of_a_row(self) -> Shape:
+        """Return the shape of one row's loss, and of its prediction."""
+        return ()
 
     # Which rows count.
 

@@ -14,7 +14,7 @@ from .._base import compat, storage
 from .._base.checks import Tensors
 from .._base.layout import Layout, Part, Shape, in_dtype, real_dtype
 from .loss import NO_EXTRAS, NO_RESULT, Extras, Loss, Options, Result
-from .weighting import Weighting, both, divide, inverse_of, zeroed
+from .weighting import Weighting, both, divide, filled, inverse_of, zeroed
 
 SomeLoss = TypeVar("SomeLoss", bound=Loss, default=Loss, covariant=True)
 
@@ -32,8 +32,8 @@ class Problem(Generic[SomeLoss]):
         kind: type[Loss], layout: Layout, logits: Tensor, tensors: Tensors, options: Options
     ) -> Problem:
         """Check the user's tensors. The logits are in the kernels' form already."""
-        loss = kind.of(layout, tensors, options)
-        problem = Problem(loss, logits, Weighting.of(layout, tensors, options))
+        weighting = Weighting.of(layout, tensors, options)
+        problem = Problem(kind.of(layout, tensors, options), logits, weighting)
         if not kind.kernel_counts_rows:
             problem.weighting.divisor = problem.divisor()
         return problem
@@ -54,19 +54,20 @@ class Problem(Generic[SomeLoss]):
     def new_result(self, extras: Extras, positions: Shape, with_state: bool) -> Result:
         """Allocate a kernel's outputs. `positions` is the shape to give one value a row."""
         logits, real = self.logits, real_dtype(self.logits.dtype)
+        shape = positions + self.loss.values_of_a_row()
         if self.weighting.reduce:
             loss = logits.new_empty((), dtype=real)
         elif self.loss.class_dim is None:  # as torch's, these lie in memory as the logits do
             loss = torch.empty_like(logits, dtype=real)
         else:
-            loss = logits.new_empty(positions, dtype=real)
+            loss = logits.new_empty(shape, dtype=real)
         predicts = extras.stats or self.loss.needs_prediction()
         size = with_state and self.loss.state_size(math.prod(positions))
         return Result(
             loss,
             loss.new_empty(size) if size else None,
             loss.new_empty(positions) if extras.stats else None,
-            loss.new_empty(positions, dtype=torch.int64) if predicts else None,
+            loss.new_empty(shape, dtype=torch.int64) if predicts else None,
             loss.new_empty(positions) if extras.entropy else None,
             loss.new_empty(positions) if extras.row_loss else None,
         )
@@ -113,8 +114,7 @@ class Problem(Generic[SomeLoss]):
         losses, weights = zeroed(losses, silent), self.weighting.sample_weight
         if weights is not None:
             losses = losses * zeroed(weights, silent)
-        invalid = self.loss.invalid()
-        return losses if invalid is None else losses.masked_fill(invalid, torch.nan)
+        return filled(losses, self.loss.invalid(), torch.nan)
 
     def reduce(self, terms: Tensor) -> Tensor:
         return divide(terms.sum(), self.divisor()) if self.weighting.reduce else terms

@@ -62,8 +62,17 @@ def both(first: Tensor | None, second: Tensor | None) -> Tensor | None:
     return second if first is None else first if second is None else first & second
 
 
+def filled(values: Tensor, rows: Tensor | None, number: float) -> Tensor:
+    """Put a number in some rows, whose dimensions are the first of the values'."""
+    if rows is None:
+        return values
+    if 0 < rows.dim() < values.dim():
+        rows = rows[(..., *[None] * (values.dim() - rows.dim()))]
+    return torch.where(rows, number, values)
+
+
 def zeroed(values: Tensor, rows: Tensor | None) -> Tensor:
-    return values if rows is None else torch.where(rows, 0.0, values)
+    return filled(values, rows, 0.0)
 
 
 def product(weight: Tensor, value: Tensor) -> Tensor:

@@ -79,7 +79,8 @@ class Fused:
 
     def mark_constants(self, ctx: Any, result: Result, *others: Tensor) -> None:
         """Tell autograd which outputs have no gradient, and that an unused one needs no zeros."""
-        result = result._replace(loss=None)
+        assert result.loss is not None
+        ctx.loss_shape, result = result.loss.shape, result._replace(loss=None)
         if self.form.loss.entropy_has_gradient:
             result = result._replace(entropy=None)
         ctx.mark_non_differentiable(*(x for x in (*result, *others) if x is not None))
@@ -92,7 +93,7 @@ class Fused:
         if grad_output is None:
             if grad_entropy is None:
                 return {}
-            grad_output = torch.zeros_like(grad_entropy)
+            grad_output = grad_entropy.new_zeros(ctx.loss_shape)
         call, names, versions, kept = ctx.saved_call
         *saved, state, pivots, row_loss = ctx.saved_tensors
         tensors = dict(zip(names, saved, strict=True))

@@ -49,7 +49,7 @@ class Backward(NamedTuple):
     def check(self, problem: Problem, rows: Shape) -> None:
         """Check the grad_outputs, which a compiled graph or a hook may have made."""
         real, device = real_dtype(problem.logits.dtype), problem.logits.device
-        shape = rows if self.grad_output.dim() else ()
+        shape = rows + problem.loss.values_of_a_row() if self.grad_output.dim() else ()
         checks.check_saved("grad_output", self.grad_output, shape, real, device)
         if self.grad_entropy is not None:
             checks.check_saved("the entropy's grad_output", self.grad_entropy, rows, real, device)
@@ -118,8 +118,12 @@ class Form(abc.ABC):
         return result
 
 
-def reshaped(result: Result, positions: Shape, is_reduced: bool) -> Result:
-    loss, _, *by_row = result
-    assert loss is not None
-    loss = loss if is_reduced else loss.reshape(positions)
-    return Result(loss, None, *(x if x is None else x.reshape(positions) for x in by_row))
+def reshaped(result: Result, row_dims: int, positions: Shape) -> Result:
+    """Give the first `row_dims` dimensions of each value the shape of the user's positions."""
+
+    def reshape(values: Tensor | None) -> Tensor | None:
+        if values is None or values.dim() == 0:
+            return values
+        return values.reshape((*positions, *values.shape[row_dims:]))
+
+    return Result(*map(reshape, result._replace(state=None)))

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .._backends import composed
 from .._backends.interface import Launch
 from .._base import checks, compat, storage
 from .._base.checks import Tensors
@@ -65,7 +66,7 @@ class OnLogits(Form):
 
     def formula(self, call: Call, tensors: Tensors) -> Result:
         problem, layout = self.check(call, tensors)
-        return reshaped(problem.evaluate(call.extras), layout.positions, call.options["reduce"])
+        return reshaped(problem.evaluate(call.extras), len(problem.rows()), layout.positions)
 
     def forward(self, call: Call, tensors: Tensors, by_operator: bool) -> tuple[Result, Kept]:
         """If its grad_output can be guessed, backward is done in the same step."""
@@ -84,7 +85,7 @@ class OnLogits(Form):
         state_pays = grad is None and "input" in call.wanted and self._state_pays(layout)
         with_state = hooked or by_operator or backend.needs_state or state_pays
         result = problem.new_result(call.extras, layout.positions, with_state)
-        backend.run(Launch(problem, result, grad))
+        composed.run(backend, Launch(problem, result, grad))
         return _with_a_state(result) if hooked or by_operator else result, {"guess": guess}
 
     def _state_pays(self, layout: Layout) -> bool:
@@ -121,7 +122,9 @@ class OnLogits(Form):
 
         weighting.grad_output = backward.grad_output
         if backward.grad_output.dim():
-            weighting.grad_output = layout.by_row(backward.grad_output)
+            weighting.grad_output = layout.by_row(
+                backward.grad_output, problem.loss.values_of_a_row()
+            )
         if backward.grad_entropy is not None:
             weighting.grad_entropy = layout.by_row(backward.grad_entropy)
         saved = _saved_result(problem, layout, backward)
@@ -129,7 +132,7 @@ class OnLogits(Form):
             extras = NO_EXTRAS._replace(entropy=self.loss.entropy_has_gradient)
             saved = problem.new_result(extras, layout.positions, backend.needs_state)
             weighting.guess = None
-        backend.run(Launch(problem, saved, grad))
+        composed.run(backend, Launch(problem, saved, grad))
         return {"input": layout.as_given(grad)}
 
     def fake_forward(self, call: Call, tensors: Tensors) -> tuple[Result, Kept]:

@@ -25,7 +25,7 @@ _PLAIN_TYPES = frozenset((bool, int, float, str, type(None)))
 
 
 def scalar_tensor(name: str, value: object) -> Tensor | None:
-    """Return a value that is a tensor, once it proves to be one real number without gradient."""
+    """Return a value that is a tensor, once it proves to be one real number."""
     if is_dynamo_compiling() and isinstance(value, np.ndarray):  # as it sees a NumPy number
         value = torch.as_tensor(value)
     if not isinstance(value, Tensor):
@@ -35,10 +35,14 @@ def scalar_tensor(name: str, value: object) -> Tensor | None:
     has_tangent = (
         compat.is_in_forward_mode() and not compat.is_tracing() and compat.has_tangent(value)
     )
-    if value.dim() != 0 or value.is_complex() or value.requires_grad or has_tangent:
-        raise ValueError(
-            f"{name} must be a number or a real 0-d tensor without gradient, got {describe(value)}"
-        )
+    may_learn = name == "logit_scale"
+    if (
+        value.dim() != 0
+        or value.is_complex()
+        or ((value.requires_grad or has_tangent) and not may_learn)
+    ):
+        kind = "a real 0-d tensor" if may_learn else "a real 0-d tensor without gradient"
+        raise ValueError(f"{name} must be a number or {kind}, got {describe(value)}")
     return value
 
 
@@ -141,7 +145,7 @@ def _size(name: str, value: Any) -> int:
 
 def _count(name: str, value: Any) -> int:
     if (count := integer(name, value)) < 1:
-        raise ValueError(f"{name} must be a positive integer, or None, got {count}")
+        raise ValueError(f"{name} must be a positive integer, got {count}")
     return count
 
 
@@ -193,6 +197,7 @@ TABLE = {
     "logit_scale": Option(1.0, _positive),
     "softcap": Option(None, _positive),
     "z_loss": Option(0.0, _non_negative),
+    "k": Option(1, _count, ""),
     "jsd_beta": Option(None, _mixture_weight, ""),
     "temperature": Option(1.0, _positive, ""),
     "teacher_logit_scale": Option(1.0, _positive, ""),
@@ -243,7 +248,7 @@ def check_values(given: Mapping[str, Any]) -> None:
     options = checked(**{"reduction": "mean", **given})
     for name, value in tensors_among(options).items():
         if TABLE[name].check is not _with_the_inputs and is_free_to_read(name, value):
-            _read(name, value)
+            _read(name, value.detach())
 
 
 def extras_of(return_stats: Any) -> Extras:

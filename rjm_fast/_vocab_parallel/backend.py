@@ -14,9 +14,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._backends import row_math
-from .._backends.interface import Backend, Launch, Work
+from .._backends.interface import Backend, Launch, Stage, Work
 from .._backends.row_math import RowSums
-from .._base.layout import real_dtype
 from .._losses.loss import Result
 from .._losses.problem import Problem
 from .._losses.rjm import Rjm
@@ -49,18 +48,22 @@ class ShardedBackend(Backend):
     def empty_like(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         return self.local.empty_like(tensor, dtype)
 
+    def of_all_shards(self, values: Tensor) -> Tensor:
+        return gather(values, self.group)
+
     def run(self, work: Work) -> None:
         self.kernels[work.kernel](work)  # also for no logits, since the other ranks may have some
 
     def _run_softmax(self, launch: Launch[Rjm]) -> None:
         problem, result = launch.problem, launch.result
-        if result.loss is not None:
-            self._forward(problem, result)
+        if launch.stage is not Stage.BACKWARD:
+            self._forward(launch)
         if launch.grad is not None:  # which needs no other rank
             saved = Result(state=result.state, prediction=result.prediction)
             self.local.run(Launch(problem, saved, launch.grad))
 
-    def _forward(self, problem: Problem[Rjm], result: Result) -> None:
+    def _forward(self, launch: Launch[Rjm]) -> None:
+        problem, result = launch.problem, launch.result
         table = gather(self._local_table(problem, result.entropy is not None), self.group)
         *planes, peaks, predictions = table.unbind(1)
         # The first rank with the largest logit, or with a NaN, has the lowest such class.
@@ -70,13 +73,13 @@ class ShardedBackend(Backend):
         else:
             owner = torch.arange(len(table), device=table.device).unsqueeze(1) == best
         sums = row_math.combine_shards(RowSums(*planes), owner, problem)
-        row_math.write_result(row_math.finish_rows(sums, problem), problem, result)
-
-        assert result.loss is not None and result.state is not None
-        result.loss.add_(self.nan_if_wrong)
-        result.state[-1] += self.nan_if_wrong
+        sums = sums._replace(others=sums.others + self.nan_if_wrong)
         if result.prediction is not None:
             result.prediction.view(-1).copy_(predictions.gather(0, best).view(-1))
+        if launch.sums is not None:
+            row_math.write_sums(torch.stack(sums), launch)
+        else:
+            row_math.write_result(row_math.finish_rows(sums, problem), problem, result)
 
     def _local_table(self, problem: Problem[Rjm], with_moment: bool) -> Tensor:
         """Return this shard's sums, largest logit and prediction: float64, one column a row."""
@@ -86,21 +89,8 @@ class ShardedBackend(Backend):
             table = logits.new_zeros(shape, dtype=torch.float64)
             table[:2] = table[-2] = -torch.inf  # top, pivot_level and the largest logit
             return table
-        sums, prediction = sum_rows(self.local, problem, with_moment)
+        sums, prediction = row_math.sum_rows(self.local, problem, with_moment)
         peak = logits.gather(1, (prediction - problem.loss.class_start).unsqueeze(1))
         return torch.cat(
             [sums.double(), peak.reshape(1, -1).double(), prediction.view(1, -1).double()]
         )
-
-
-def sum_rows(backend: Backend, problem: Problem[Rjm], with_moment: bool) -> tuple[Tensor, Tensor]:
-    """Return the stacked `RowSums`, which are unspecified for ignored rows, and the prediction."""
-    logits = problem.logits
-    prediction = logits.new_empty(problem.rows(), dtype=torch.int64)
-    shape = len(RowSums._fields), prediction.numel()
-    sums = logits.new_empty(shape, dtype=real_dtype(logits.dtype))
-    moment = sums[-1] if with_moment else None
-    if moment is None:
-        sums[-1] = 0.0
-    backend.run(Launch(problem, Result(prediction=prediction, entropy=moment), sums=sums[:-1]))
-    return sums, prediction

@@ -44,20 +44,34 @@ class Shard:
     divisor: float | Tensor | None = None
     backend: Backend | None = None  # that spans them
 
-    def join(self, problem: Problem, local: Backend, options: Options, extras: Extras) -> None:
+    def join(
+        self,
+        problem: Problem,
+        local: Backend,
+        options: Options,
+        extras: Extras,
+        other_ids: Tensor | None = None,
+    ) -> None:
         """Agree with the other ranks, the first time, and give the problem the batch's divisor.
 
-        `options` has all else that decides the caller's collectives.
+        `options` has all else that decides the caller's collectives, and `other_ids` the classes
+        that its rows name beside the loss's.
         """
         if self.backend is None:
-            self._agree(problem, local, {**options, "return_stats": extras})
+            self._agree(problem, local, {**options, "return_stats": extras}, other_ids)
         problem.weighting.divisor = self.divisor
 
-    def _agree(self, problem: Problem, local: Backend, options: Options) -> None:
+    def _agree(
+        self, problem: Problem, local: Backend, options: Options, other_ids: Tensor | None
+    ) -> None:
         logits, shares = problem.logits, problem.loss.shares()
         own_share = logits.new_zeros(()) if shares is None else shares.detach().sum()
         summary = torch.stack(
-            [own_share.double().view(torch.int64), _checksum(problem), _any_invalid(problem)]
+            [
+                own_share.double().view(torch.int64),
+                _checksum(problem.loss.class_ids(), problem.active(), other_ids, like=logits),
+                _any_invalid(problem),
+            ]
         )
         if compat.is_capturing(logits):  # the host can neither send nor read; a warm-up has checked
             table = _exchange(_BATCH, summary, self.group)
@@ -112,10 +126,10 @@ def _read(table: Tensor) -> list[list[int]]:
     return numbers
 
 
-def _checksum(problem: Problem) -> Tensor:
+def _checksum(*tensors: Tensor | None, like: Tensor) -> Tensor:
     """Sum up the classes that the rows name, and which rows a head would leave out."""
-    total = problem.logits.new_zeros((), dtype=torch.int64)
-    for power, values in enumerate((problem.loss.class_ids(), problem.active()), start=1):
+    total = like.new_zeros((), dtype=torch.int64)
+    for power, values in enumerate(tensors, start=1):
         if values is not None:
             places = torch.arange(1, values.numel() + 1, device=values.device)
             total = total + (values.flatten() * places**power).sum()
@@ -168,8 +182,8 @@ def _check_agreement(
         raise _error_of_rank(any_invalid.index(1), problem, group)
     if len(set(checksums)) > 1:
         raise ValueError(
-            "every rank of process_group must pass the same targets and sample_weight, but they "
-            f"differ. {_ONE_BATCH}"
+            "every rank of process_group must pass the same targets, logit_offsets and "
+            f"sample_weight, but they differ. {_ONE_BATCH}"
         )
     return sizes
 

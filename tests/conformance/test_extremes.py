@@ -6,8 +6,7 @@ import torch.nn.functional as F
 
 import rjm_fast
 from rjm_fast._backends import row_math
-from rjm_fast._backends.row_math import RowSums
-from rjm_fast._vocab_parallel.backend import sum_rows
+from rjm_fast._backends.row_math import RowSums, sum_rows
 
 from ..problems import problem_of, run_backward
 from ..reference import assert_close, expect

@@ -8,10 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rjm_fast._backends import row_math
-from rjm_fast._backends.row_math import RowSums
+from rjm_fast._backends.row_math import RowSums, sum_rows
 from rjm_fast._losses.loss import Extras
 from rjm_fast._losses.rjm import Rjm
-from rjm_fast._vocab_parallel.backend import sum_rows
 
 from ..problems import problem_of, run_backward, run_step
 from ..reference import assert_close, expect

@@ -11,9 +11,8 @@ from hypothesis import strategies as st
 from rjm_fast._backends.cuda import CANDIDATES, LaunchTuning
 from rjm_fast._backends.fallback import FallbackBackend
 from rjm_fast._backends.gpu import KernelError
-from rjm_fast._backends.row_math import RowSums
+from rjm_fast._backends.row_math import RowSums, sum_rows
 from rjm_fast._losses.loss import Extras
-from rjm_fast._vocab_parallel.backend import sum_rows
 
 from ..problems import problem_of, run_backward, run_forward, run_step
 from ..reference import assert_close, expect

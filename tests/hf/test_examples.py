@@ -33,16 +33,28 @@ def _tiny_models(tmp_path, monkeypatch):
         words.save_pretrained(name)
 
 
-@pytest.mark.parametrize("script", ["sft_gsm8k", "dpo_gsm8k", "distil_gsm8k"])
-def test_the_scripts(script, tmp_path, monkeypatch):
+def run_script(script, steps, tmp_path, monkeypatch):
     rows = [{"question": f"{3 + n % 9} 4", "answer": f"5 {9 + n % 7} 7"} for n in range(1000)]
     (tmp_path / "gsm8k").mkdir()
     for split in ("train", "test"):
         (tmp_path / f"gsm8k/{split}.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    monkeypatch.setattr(sys, "argv", [script, "gsm8k", "2"])
+    monkeypatch.setattr(sys, "argv", [script, "gsm8k", str(steps)])
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")  # so that the script's change is undone
-    state = runpy.run_path(str(ROOT / f"examples/{script}.py"))["trainer"].state
+    return runpy.run_path(str(ROOT / f"examples/{script}.py"))
+
+
+def test_offline_distillation_nears_its_teacher(tmp_path, monkeypatch):
+    teacher = transformers.AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
+    teacher.get_output_embeddings().weight.data.mul_(3)  # or it would equal the student
+    teacher.save_pretrained("openai-community/gpt2")
+    losses = run_script("offline_distillation", 16, tmp_path, monkeypatch)["losses"]
+    assert all(0 < later < earlier for earlier, later in zip(losses[:8], losses[8:], strict=True))
+
+
+@pytest.mark.parametrize("script", ["sft_gsm8k", "dpo_gsm8k", "distil_gsm8k"])
+def test_the_trainers_scripts(script, tmp_path, monkeypatch):
+    state = run_script(script, 2, tmp_path, monkeypatch)["trainer"].state
     (summary,) = [logs for logs in state.log_history if "train_loss" in logs]
     assert state.global_step == 2 and 0 < summary["train_loss"] < math.inf
 

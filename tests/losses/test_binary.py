@@ -151,7 +151,7 @@ def test_the_module_runs_on_its_backend(backend):
     [
         ({"input": torch.ones(4, 3).long()}, TypeError, "input must be float16.*int64"),
         ({"target": [1.0]}, TypeError, "target must be a tensor"),
-        ({"target": torch.ones(4, 3).long()}, TypeError, "target must be float16.*int64"),
+        ({"target": torch.ones(4, 3).cfloat()}, TypeError, "target must be real.*complex64"),
         ({"target": torch.ones(4, 1)}, ValueError, r"input's shape, \(4, 3\), got \(4, 1\)"),
         ({"target": torch.ones(4, 3, device="meta")}, ValueError, "target must be on input's"),
         ({"weight": torch.ones(4)}, ValueError, r"^weight must broadcast .*\(4, 3\).* \(4,\)"),

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import rjm_fast
 from rjm_fast._backends.interface import Launch
 from rjm_fast._base.layout import real_dtype
 from rjm_fast._losses.binary import Binary
@@ -16,6 +17,7 @@ from ..samples import DTYPES
 from ..subjects.subject import assert_same
 from . import reference
 from .layouts import layouts
+from .reference import binary
 
 
 def problem_of(kernel, z, y, weight=None, pos_weight=None, reduce=True):
@@ -114,3 +116,13 @@ def test_every_stage_gives_the_same_bits(kernel):
         assert not written.any()
     run_backward(kernel.backend, problem, None, None, written, scale, guess=0.5)
     assert_same(written.cpu(), grad)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int64], ids=str)
+def test_labels_may_be_integers_or_booleans(kernel, dtype):
+    logits, labels = torch.randn(5, 67), torch.randint(2, (5, 67))
+    leaf, target = logits.to(kernel.device).requires_grad_(), labels.to(kernel.device, dtype)
+    loss = rjm_fast.binary_rjm_loss_with_logits(leaf, target, reduction="sum", backend=kernel.name)
+    exact, slopes = binary(logits, labels)
+    assert_close(loss, exact.sum())
+    assert_close(torch.autograd.grad(loss, leaf)[0], slopes)

@@ -20,6 +20,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from rjm_fast._backends.interface import Launch
+from rjm_fast._backends.row_math import sum_rows
 from rjm_fast._backends.triton import runners, tuning
 from rjm_fast._backends.triton.signature import DeviceLimits
 from rjm_fast._base.layout import real_dtype
@@ -28,7 +29,6 @@ from rjm_fast._losses.distillation import Distillation
 from rjm_fast._losses.loss import Extras, Result
 from rjm_fast._losses.problem import Problem
 from rjm_fast._losses.weighting import Weighting
-from rjm_fast._vocab_parallel.backend import sum_rows
 
 from ..native import sass
 from ..problems import problem_of, run_backward, run_step

@@ -7,7 +7,7 @@
 
 namespace rjm {
 
-// Beside the four of DType: bool and uint8, which only the binary loss's weights can be.
+// Beside the four of DType: bool and uint8, which only the binary loss takes.
 constexpr DType kByte{4};
 
 enum BinaryOperand {

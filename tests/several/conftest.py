@@ -1,0 +1,1 @@
+from ..linear.conftest import products, skips  # noqa: F401
