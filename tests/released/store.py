@@ -47,6 +47,20 @@ class Call(torch.nn.Module):
         return result if torch.is_tensor(result) else (sum(result), *result)
 
 
+class WithOffsets(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, hidden, matrix, target, ids, values, scale):
+        return self.function(hidden, matrix, target, logit_offsets=(ids, values), logit_scale=scale)
+
+
+class TopK(torch.nn.Module):
+    def forward(self, hidden, matrix):
+        return tuple(rjm_fast.linear_topk(hidden, matrix, 2, softcap=9.0))
+
+
 def results(function, inputs):
     """Return every output, and the gradient of the first for the first input."""
     first = inputs[0].clone().requires_grad_()
@@ -86,6 +100,7 @@ def main(folder):
     logits, target, weight = torch.randn(6, 5), torch.tensor([0, 4, -100, 2, 1, 1]), torch.rand(5)
     on_logits, on_hidden = (logits, target), (torch.randn(6, 3), target)
     head = functools.partial(rjm_fast.LinearRJMLoss, 3, 5, bias=True)
+    scale = torch.nn.Parameter(torch.tensor(1.5))
     modules = {
         "loss": (rjm_fast.RJMLoss(weight, **OPTIONS, normalizer=7), on_logits),
         "loss_with_stats": (rjm_fast.RJMLoss(q=torch.tensor(0.2), return_stats=True), on_logits),
@@ -95,12 +110,32 @@ def main(folder):
         "custom": (rjm_fast.CustomLoss(torch.nn.Softplus(), weight=weight), on_logits),
         "coherence": (rjm_fast.CoherencePenalty(0.1), (logits,)),
         "soft": (rjm_fast.RJMLoss(), (logits, logits.flip(0).softmax(1))),
+        "cross_entropy": (rjm_fast.CrossEntropyLoss(weight, logit_scale=scale), on_logits),
+        "cross_entropy_head": (rjm_fast.LinearCrossEntropyLoss(3, 5, grad_samples=64), on_hidden),
         "skipping_head": (head(skip_ignored=True, return_stats="all"), on_hidden),
     }
     extras = (torch.rand(6), torch.tensor(0.2), torch.tensor(4.0))
     on_head = (on_hidden[0], torch.randn(5, 3), target)
+    cache = tuple(logits.flip(0).log_softmax(1).topk(2))
+    ids = cache[1]
     programs = {
         **{name: modules[name] for name in ("loss", "head", "head_by_row", "binary", "soft")},
+        "cross_entropy_head": modules["cross_entropy_head"],
+        "log_probs": (Call(lambda *x: rjm_fast.log_prob_and_entropy(*x).log_prob), (logits, ids)),
+        "log_probs_head": (
+            Call(lambda *x: rjm_fast.linear_log_prob_and_entropy(*x).log_prob),
+            (*on_head[:2], ids),
+        ),
+        "offsets_head": (
+            WithOffsets(rjm_fast.linear_rjm_loss),
+            (*on_head, ids, torch.randn(6, 2), torch.tensor(1.5)),
+        ),
+        "topk": (TopK(), on_head[:2]),
+        "topk_distillation": (Call(rjm_fast.topk_distillation_loss, q=0.5), (logits, *cache)),
+        "topk_distillation_head": (
+            Call(rjm_fast.linear_topk_distillation_loss),
+            (*on_head[:2], *cache),
+        ),
         "single_step": (SingleStep(), on_logits),
         "weighted": (Weighted(rjm_fast.rjm_loss), (*on_logits, *extras)),
         "weighted_head": (Weighted(rjm_fast.linear_rjm_loss), (*on_head, *extras)),
