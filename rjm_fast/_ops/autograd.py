@@ -49,6 +49,8 @@ class Fused:
         elif not call.wanted:
             result, _ = form.forward(call, tensors, by_operator=False)
         else:
+            if scheduled:
+                call.options = _copied(call.options)
             inputs = [tensors[name] for name in call.wanted]
             outputs = _KernelFunction.apply(_Arguments(self, call, tensors, given), *inputs)
             result = Result(*outputs) if type(outputs) is tuple else Result(outputs)
@@ -70,21 +72,20 @@ class Fused:
         Both routes save the same, so a checkpoint may take one and its recomputation the other.
         `given` also has the options that the user gave as tensors.
         """
-        ctx.save_for_backward(*tensors.values(), result.state, result.prediction, result.row_loss)
-        if scheduled := tensors_among(call.options):  # a schedule may move on before backward
-            call.options = call.options | {name: x.clone() for name, x in scheduled.items()}
+        pivots = self.form.pivots(call, tensors, result)
+        ctx.save_for_backward(*tensors.values(), result.state, pivots, result.row_loss)
+        ctx.set_materialize_grads(False)  # an output that went unused costs backward nothing
         # Hooks switch off autograd's own check.
         versions = storage.track_versions(given) if compat.has_saved_tensor_hooks() else {}
         ctx.saved_call = _SavedCall(call, tuple(tensors), versions, kept)
 
     def mark_constants(self, ctx: Any, result: Result, *others: Tensor) -> None:
-        """Tell autograd which outputs have no gradient, and that an unused one needs no zeros."""
+        """Tell autograd which outputs have no gradient."""
         assert result.loss is not None
         ctx.loss_shape, result = result.loss.shape, result._replace(loss=None)
         if self.form.loss.entropy_has_gradient:
             result = result._replace(entropy=None)
         ctx.mark_non_differentiable(*(x for x in (*result, *others) if x is not None))
-        ctx.set_materialize_grads(False)
 
     def backward(self, ctx: Any, wanted: Sequence[str], grad_outputs: Result) -> Gradients:
         """Return the gradients of the wanted tensors. Any that is missing is zero."""
@@ -165,7 +166,7 @@ class Fused:
 
     def _operator_save(self, ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
         tensors, options, own = self.operators.forward.schema.parse(inputs)
-        call, count = self.operators.call_of(options, own), len(Result._fields)
+        call, count = self.operators.call_of(_copied(options), own), len(Result._fields)
         result, kept_tensors = Result(*output[:count]), output[count:]
         self.mark_constants(ctx, result, *kept_tensors)
         # What was not asked for is an empty tensor here, and None on the kernel's route.
@@ -189,6 +190,11 @@ class Fused:
             )
         found = self.backward(ctx, wanted, Result(*grad_outputs[: len(Result._fields)]))
         return tuple(found.get(name) for name in needed)
+
+
+def _copied(options: dict[str, Any]) -> dict[str, Any]:
+    """Copy the tensors among the options, since a schedule may move on before backward."""
+    return options | {name: value.clone() for name, value in tensors_among(options).items()}
 
 
 class _SavedCall(NamedTuple):

@@ -105,6 +105,10 @@ class Form(abc.ABC):
     def fake_backward(self, call: Call, tensors: Tensors, wanted: Sequence[str]) -> Gradients:
         """Allocate what `backward` returns to an operator."""
 
+    def pivots(self, call: Call, tensors: Tensors, result: Result) -> Tensor | None:
+        """Return the predictions, if backward needs them to read the state."""
+        return None
+
     def finish_in_graph(self, call: Call, tensors: Tensors, backward: Backward) -> Gradients:
         """Return the gradients that traceable operations can make from what was kept."""
         return {}

@@ -58,7 +58,8 @@ class OnLogits(Form):
             layout = Layout(input, class_dim, call.shard)
         problem = Problem.of(self.loss, layout, layout.by_class(input), tensors, call.options)
         if call.shard is not None:
-            call.shard.join(problem, self.pick(call, input.device), call.options, call.extras)
+            agreed = call.options | {"inplace_backward": None}  # which each rank settles for itself
+            call.shard.join(problem, self.pick(call, input.device), agreed, call.extras)
         return problem, layout
 
     def problem(self, call: Call, tensors: Tensors) -> Problem:
@@ -90,6 +91,12 @@ class OnLogits(Form):
 
     def _state_pays(self, layout: Layout) -> bool:
         return self.loss.class_dim is not None and layout.classes >= _STATE_FROM_CLASSES
+
+    def pivots(self, call: Call, tensors: Tensors, result: Result) -> Tensor | None:
+        if result.prediction is None or not call.extras.stats:
+            return result.prediction
+        # These go to the user, who may change them. Class indices are their own pivots.
+        return result.prediction.clone() if tensors["target"].is_floating_point() else None
 
     def backward(
         self, call: Call, tensors: Tensors, backward: Backward, by_operator: bool

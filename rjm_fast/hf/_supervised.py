@@ -55,7 +55,7 @@ class State:
     ) -> None:
         self.defaults, self.given, self.column = defaults, given, column
         self.keep_logits, self.of_trl = keep_logits, of_trl
-        self.shifts_weights = False  # whether our collator has been set up to
+        self.shifts_weights = False  # whether our collator does, for sequence parallelism
         # Sums that stay on the device until they are logged.
         self.training: Counter[str] = Counter()
         self.evaluation: Counter[str] = Counter()
@@ -77,6 +77,15 @@ class State:
             return False
         same = any(labels is x for x in self.labels)  # which spares a wait for the device
         return same or any(torch.equal(labels, x.to(labels)) for x in self.labels)
+
+    def counts_for(self, trainer: Any, batch: Any, items: Any) -> Any:
+        """Return the denominator of the batch's step, or None if the batch stands alone."""
+        if items is None:  # a subclass may leave it out, and Trainer has none for some models
+            return self.counts if self.is_of_step(batch) else None
+        if items is self.items:
+            return self.counts
+        ranks = trainer.accelerator.num_processes // trainer.get_tp_size()
+        return items / (ranks if trainer.args.average_tokens_across_devices else 1)
 
     def for_model(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         ours = (self.column, LENGTHS, "skip_logits")  # the last is meant for Liger's loss
@@ -127,18 +136,10 @@ class StockLoss(Base):  # type: ignore[misc]
         state, inner, items = self._rjm_fast, inner_model(self, model), num_items_in_batch
         training = state.wants_logits is None
         _sample_weight.check_reaches_loss(state.column, inputs, required=training)
-        # A subclass may leave the step's count out, and Trainer has none for some models.
-        if not training or (items is None and not state.is_of_step(inputs)):
-            counts = None
-        elif items is None or items is state.items:
-            counts = state.counts
-        else:
-            ranks = self.accelerator.num_processes // self.get_tp_size()
-            counts = items / (ranks if self.args.average_tokens_across_devices else 1)
+        counts = state.counts_for(self, inputs, items) if training else None
         steps = 1 if counts is None else getattr(self, "current_gradient_accumulation_steps", 1)
-
         # DeepSpeed adds up the gradients of the ranks that share a sequence.
-        parts = 1 if "labels" in inputs else _ranks.sequence_ranks(self)
+        parts = _ranks.sequence_ranks(self) if training else 1
         share = 1 / (steps * parts)
         if parts > 1 and state.column is not None and not state.shifts_weights:
             raise ValueError(
@@ -158,11 +159,11 @@ class StockLoss(Base):  # type: ignore[misc]
         unread = state.wants_logits is False and type(self).compute_loss is StockLoss.compute_loss
         keep = state.keep_logits or (patch and patch.settings.keep_logits)
         keep = keep or (return_outputs and not unread)
-        # This is inside DDP's and FSDP's wrappers, which look for gradients from the output.
         # PEFT's wrapper of a classifier may compute the loss itself.
         owner = inner
         if head_of(inner) is None:
             owner = self.accelerator.unwrap_model(model, keep_torch_compile=False)
+        # This is inside DDP's and FSDP's wrappers, which look for gradients from the output.
         with assigned((owner, {"forward": partial(call.run, inner, owner.forward, keep)})):
             outputs = model(**arguments)
         if call.loss is None:

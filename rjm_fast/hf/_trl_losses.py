@@ -8,8 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._base import compat
-from .._distillation import distillation_loss
-from .._functional import log_prob_and_entropy
+from .._functional import distillation_loss, log_prob_and_entropy
 from .._functional.distillation import distill
 from .._functional.log_prob import score_targets
 from ._head import logits_of, run_head, warn_of_logits
@@ -172,11 +171,11 @@ class Divergence:
         teacher = _teacher(self._head_with(teacher_lm_head_weight), teacher_hidden_states)
 
         def fused(product: Product) -> tuple[Any, ...]:
-            ours, theirs = product.gathered().shard(vocab_size), teacher[0].shard(vocab_size)
+            ours, theirs = product.gathered().shard(vocab_size), teacher.shard(vocab_size)
             return distill(
                 product.input,
                 ours.weight,
-                teacher[0].input,
+                teacher.input,
                 theirs.weight,
                 with_entropy=True,
                 linear_bias=ours.bias,
@@ -197,7 +196,7 @@ class Divergence:
 
         warn_of_logits(result.cause)
         logits = _finished(result.values, vocab_size, scale, cap)
-        wanted = teacher.values if isinstance(teacher, Logits) else teacher[0].logits()
+        wanted = teacher.values if isinstance(teacher, Logits) else teacher.logits()
         wanted = _finished(wanted, vocab_size, teacher_scale, teacher_cap)
         given = {name: x for name, x in given.items() if name not in OF_HEADS}
         tempered = logits.detach()[mask] / temperature
@@ -212,11 +211,12 @@ class Divergence:
 
 @torch.no_grad()
 def _teacher(head: Any, hidden: Tensor) -> Any:
-    """Return the product of a teacher's head in a tuple, to be used later, or else its logits."""
+    """Return the product of a teacher's head, to be used later, or else its logits."""
     # ZeRO-3 and offloading drop the weight after the call, so an alias is enough. FSDP frees it.
     is_freed = compat.is_dtensor(head.weight)
 
     def kept(product: Product) -> tuple[Product]:
         return (product.gathered().map(lambda x: x.detach().to(x.dtype, copy=is_freed)),)
 
-    return run_head(head, hidden, kept)
+    result = run_head(head, hidden, kept)
+    return result if isinstance(result, Logits) else result[0]

@@ -425,3 +425,27 @@ def test_a_teacher_from_inference_mode_with_learned_weights(traced):
         distillation_loss(student, teacher, sample_weight=weights, reduction="sum").backward()
     log_p, log_y = (x.double().log_softmax(1) for x in (student, teacher))
     assert_close(weights.grad, F.kl_div(log_p, log_y, reduction="none", log_target=True).sum(1))
+
+
+@both_forms
+@pytest.mark.parametrize("probabilities", [False, True])
+@pytest.mark.parametrize("context", [contextlib.nullcontext, save_on_cpu, FlopCounterMode])
+def test_the_statistics_are_the_users_to_change(head, probabilities, context):
+    call = Call(head, probabilities=probabilities)
+    call.options["return_stats"] = "all"
+    with context():
+        loss, stats = call()
+    for values in stats:
+        values.zero_()
+    call.assert_right(loss)
+
+
+@both_forms
+def test_a_loss_that_gets_no_gradient_gives_none(head):
+    class Discard(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, loss: loss.clone())
+        backward = staticmethod(lambda ctx, grad_output: None)
+
+    call = Call(head)
+    loss = Discard.apply(call())
+    assert torch.autograd.grad(loss, call.tensors["input"], allow_unused=True) == (None,)

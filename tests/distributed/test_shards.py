@@ -215,6 +215,34 @@ def test_under_a_capture_a_bad_target_gives_nan_on_every_rank(ranks):
     ranks.run(_under_capture)
 
 
+def _overwriting_on_some_ranks(rank):
+    logits, target, _ = make_case((6, CLASSES))
+    leaf = logits[:, part_of(rank)].clone().requires_grad_()
+    options = local_options({"inplace_backward": True}, rank)
+    rjm_loss(leaf if rank else leaf * 1, target, **options).backward()
+    assert_close(leaf.grad, expect(logits, target).grad[:, part_of(rank)])
+
+
+def test_ranks_need_not_agree_on_whether_their_logits_can_be_overwritten(ranks):
+    ranks.run(_overwriting_on_some_ranks)
+
+
+def _scheduled_normalizer(rank):
+    """As on a GPU, where it stays a tensor."""
+    logits, target, _ = make_case((6, CLASSES))
+    weights, normalizer = torch.ones(6, requires_grad=True), torch.tensor(4.0)
+    given = {"sample_weight": weights, "normalizer": normalizer, "backend": "torch"}
+    with mock.patch.object(torch.Tensor, "is_cpu", False):
+        loss = rjm_loss(logits[:, part_of(rank)], target, **local_options(given, rank))
+        normalizer.fill_(9.0)
+        loss.backward()
+    assert_close(weights.grad, expect(logits, target, reduction="none").loss / 4)
+
+
+def test_a_normalizer_may_change_before_backward(ranks):
+    ranks.run(_scheduled_normalizer)
+
+
 def _module(rank):
     logits, target, _ = make_case((6, CLASSES))
     module = copy.deepcopy(RJMLoss(process_group=dist.group.WORLD))

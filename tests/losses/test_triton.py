@@ -73,11 +73,11 @@ def test_each_candidate_of_distillations_tuning(name):
     assert kernel.backend.runs[-1].threads == 32 * table.distillation_warps
 
 
-@pytest.mark.parametrize(
-    "q", [0.0, 1.0, 0.3, 0.5, torch.tensor(0.0).double(), torch.tensor(1.0).double()], ids=str
-)
+@pytest.mark.parametrize("q", [0.0, 1.0])
 @pytest.mark.parametrize("options", [{}, {"logit_scale": 0.5}, {"temperature": 0.8}], ids=str)
-def test_distillation_is_finite_for_the_lowest_finite_logit(small_gpu, q, options):
+def test_a_tensor_q_at_its_ends_is_finite_for_the_lowest_finite_logit(small_gpu, q, options):
+    """It takes the kernel for any q, which has the two KLs only as limits."""
+    q = torch.tensor(q, dtype=torch.float64)
     z, t = of_distillation.models(of_distillation.SHORT)
     z[:, 2] = t[:, 3] = 8.0
     z[::2, 0] = t[1::2, 1] = z[1::4, 5] = t[1::4, 5] = torch.finfo().min

@@ -17,11 +17,9 @@ Placement = tuple[torch.dtype, int, tuple[int, ...]] | None
 
 def placement_of(tensor: Tensor | None) -> Placement:
     """Return all that its `TensorLayout` depends on, as a key that is quick to make."""
-    return (
-        None
-        if tensor is None
-        else (tensor.dtype, tensor.data_ptr() % VECTOR_BYTES, tensor.stride())
-    )
+    if tensor is None:
+        return None
+    return tensor.dtype, tensor.data_ptr() % VECTOR_BYTES, tensor.stride()
 
 
 class TensorLayout(NamedTuple):
