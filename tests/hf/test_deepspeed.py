@@ -56,11 +56,18 @@ def with_deepspeed(rank, stage):
     return {"deepspeed": config, "use_cpu": False, "dataloader_pin_memory": False}
 
 
+ADAPTERS = {
+    "frozen": {},
+    "copy": {"modules_to_save": ["lm_head"]},
+    "LoRA": {"target_modules": ["lm_head"]},
+}
+
+
 def _zero_3(rank, family, sft, head, folder):
     settings = with_deepspeed(rank, 3) | {"gradient_accumulation_steps": 2}
     model, reference, batch = make_case(family, dtype=torch.float32)
-    if head == "copy":
-        model = peft.get_peft_model(model, lora(modules_to_save=["lm_head"]))
+    if head in ADAPTERS:
+        model = peft.get_peft_model(model, lora(**ADAPTERS[head]))
         reference = Reference(copy.deepcopy(model).double(), shifts=True)
     if head == "loaded":  # in shards, after which F.linear is a Function of DeepSpeed's
         model.save_pretrained(folder)
@@ -74,11 +81,12 @@ def _zero_3(rank, family, sft, head, folder):
     trainer = patch_trainer(maker(model, batch, folder, settings=settings), q=0.3)
     loss = reference.loss(batch, q=0.3)
     reference.step(loss)
-    with pytest.warns(UserWarning, match="builds") if head == "read" else nullcontext():
+    unfused = head in ("read", "LoRA")
+    with pytest.warns(UserWarning, match="builds") if unfused else nullcontext():
         assert_close(torch.tensor(trainer.train().training_loss), loss)
         evaluated = trainer.evaluate()["eval_loss"]
     assert_close(torch.tensor(evaluated), reference.loss(batch, q=0.3))
-    assert bool(built) == (head == "read") and not model.get_output_embeddings().weight.numel()
+    assert bool(built) == unfused and not model.get_output_embeddings().weight.numel()
     reference.assert_same_update(model, torch.float32)
 
 
@@ -87,7 +95,9 @@ def _zero_3(rank, family, sft, head, folder):
     [
         ("phi", False, "plain"),
         ("gemma2", True, "tied"),
+        ("llama", True, "frozen"),
         ("llama", True, "copy"),
+        ("llama", False, "LoRA"),
         ("llama", False, "read"),
         ("llama", True, "loaded"),
     ],
@@ -117,6 +127,7 @@ def _train_patched(trainer):
     [
         *((name, {"family": "phi"}) for name in heads.TRAINERS),
         ("DPO", {"family": "gemma2", "config": {"unpadded_vocab_size": 60}}),
+        ("DPO", {"lora": True, "gradient_checkpointing": True}),
         ("DPO", {"use_weighting": True}),
         ("DPO", {"precompute_ref_log_probs": True}),
         ("Distillation", {"teachers": 2}),
