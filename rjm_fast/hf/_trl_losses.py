@@ -1,6 +1,5 @@
 """Our heads, with the arguments and the results of the two functions that TRL's trainers call."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from .._functional.distillation import distill
 from .._functional.log_prob import score_targets
 from ._head import logits_of, run_head, warn_of_logits
 from ._product import Logits, Product, Shard
+from ._targets import IGNORED
 
 _FUSED_OUTPUTS = {"log_probs", "entropy", "mean_logits", "is_top1"}
 OF_HEADS = ("max_scratch_bytes", "skip_ignored", "grad_samples")  # no loss on logits has these
@@ -25,10 +25,6 @@ def _finished(logits: Tensor, classes: int | None, scale: float, cap: float | No
     return logits if cap is None else cap * torch.tanh(logits / cap)
 
 
-def _if_wanted(outputs: tuple[str, ...], **values: Callable[[], Any]) -> list[Any]:
-    return [value() if name in outputs else None for name, value in values.items()]
-
-
 class LogProbs:
     """Stands for TRL's ``ChunkedLogProbFunction``."""
 
@@ -36,7 +32,7 @@ class LogProbs:
     head: Any  # the layer, during a call of its model
 
     def __init__(self, options: dict[str, Any]) -> None:
-        # No target that comes here is ignored.
+        # TRL has left the ignored positions out.
         self.options: dict[str, Any] = options | {"skip_ignored": False}
 
     def apply(
@@ -57,11 +53,20 @@ class LogProbs:
         # TRL's temperature comes after the softcap, which is the same as dividing both by it.
         scale, cap = logit_scale / temperature, final_logit_softcapping
         cap = None if cap is None else cap / temperature
-        is_rare = (
-            support_ids is not None
-            or score_ids is not None
-            or not _FUSED_OUTPUTS.issuperset(outputs)
-        )
+        is_rare = support_ids is not None or not _FUSED_OUTPUTS.issuperset(outputs)
+        ids = targets
+        if score_ids is not None:  # whose unused slots are negative
+            ids = torch.cat([targets[:, None], score_ids.masked_fill(score_ids < 0, IGNORED)], 1)
+
+        def as_trl_returns(log_probs: Tensor, entropy: Tensor, mean: Any, best: Any) -> Any:
+            return (
+                log_probs if score_ids is None else log_probs[:, 0],
+                entropy if "entropy" in outputs else None,
+                None,
+                mean if "mean_logits" in outputs else None,
+                best == targets if "is_top1" in outputs else None,
+                None if score_ids is None else log_probs[:, 1:],
+            )
 
         def as_asked(product: Product) -> Product:
             """FSDP's hook narrows the input that cast_lm_head_to_fp32 has widened."""
@@ -75,22 +80,17 @@ class LogProbs:
 
         def fused(product: Product) -> tuple[Any, ...]:
             input, shard = product.input, product.shard(vocab_size)
-            given: dict[str, Any] = {
-                "linear_bias": shard.bias,
-                "logit_scale": scale,
-                "softcap": cap,
-            }
-            given |= self.options | shard.ranks
+            given = self.options | shard.ranks | {"linear_bias": shard.bias}
+            given |= {"logit_scale": scale, "softcap": cap}
+            predicts = "is_top1" in outputs
             log_probs, entropy, best = score_targets(
-                input, shard.weight, targets, "is_top1" in outputs, **given
+                input, shard.weight, ids, predicts and score_ids is None, **given
             )
-            entropy, mean_logits, is_top1 = _if_wanted(
-                outputs,
-                entropy=lambda: entropy,
-                mean_logits=lambda: _mean_logits(input, shard, scale, cap),
-                is_top1=lambda: best == targets,
-            )
-            return log_probs, entropy, None, mean_logits, is_top1, None
+            if predicts and score_ids is not None:  # several ids a row come without a prediction
+                with torch.no_grad():
+                    best = score_targets(input, shard.weight, targets, True, **given)[2]
+            mean = _mean_logits(input, shard, scale, cap) if "mean_logits" in outputs else None
+            return as_trl_returns(log_probs, entropy, mean, best)
 
         result = run_head(self.head, hidden, lambda x: (by_trl if is_rare else fused)(as_asked(x)))
         if not isinstance(result, Logits):
@@ -103,14 +103,8 @@ class LogProbs:
         warn_of_logits(result.cause)
         logits = _finished(result.values, vocab_size, scale, cap)
         backend = self.options.get("backend", "auto")
-        log_probs, entropy = log_prob_and_entropy(logits, targets, backend=backend)
-        entropy, mean_logits, is_top1 = _if_wanted(
-            outputs,
-            entropy=lambda: entropy,
-            mean_logits=lambda: logits.detach().mean(-1),
-            is_top1=lambda: logits.argmax(-1) == targets,
-        )
-        return log_probs, entropy, None, mean_logits, is_top1, None
+        log_probs, entropy = log_prob_and_entropy(logits, ids, backend=backend)
+        return as_trl_returns(log_probs, entropy, logits.detach().mean(-1), logits.argmax(-1))
 
 
 @torch.no_grad()

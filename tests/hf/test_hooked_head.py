@@ -124,6 +124,21 @@ def test_a_hook_on_the_logits_gradient_raises_and_its_advice_works():
     assert_trains_right(patch(model, keep_logits=True), stock, fused=False)
 
 
+def test_logits_that_a_hook_has_read_have_a_second_derivative():
+    (model, stock), (tokens, labels), seconds = make_pair("qwen2"), make_batch(), []
+    for each in (patch(model), stock):
+        each.set_attn_implementation("eager")
+        after(torch.sin)(each.lm_head)
+        with (
+            pytest.warns(UserWarning, match="builds") if each is model else contextlib.nullcontext()
+        ):
+            output = each(tokens, labels=labels)
+        loss = output.loss if each is model else loss_of(output.logits, labels)
+        (grad,) = torch.autograd.grad(loss, each.lm_head.weight, create_graph=True)
+        seconds += torch.autograd.grad(grad.square().sum(), each.model.norm.weight)
+    assert_close(*seconds)
+
+
 @pytest.mark.filterwarnings("ignore:Anomaly Detection")
 def test_anomaly_detection():
     model, stock = make_pair()

@@ -1,5 +1,6 @@
 """TRL's trainers with a loss of their own take the stock step and log the same, on our head."""
 
+import contextlib
 import copy
 import functools
 import math
@@ -20,7 +21,7 @@ from rjm_fast import _backends
 from rjm_fast.hf import _trl_heads, patch, patch_trainer, unpatch
 
 from ..reference import assert_close
-from .models import CLASSES, make_model
+from .models import CLASSES, gradients, make_model
 from .trainers import RATE, SETTINGS, join, tokenizer, weights
 
 PROMPTS = ["3 4", "5 6 7 8 9", "10", "11 12 13"]  # their lengths differ, so there is padding
@@ -326,6 +327,30 @@ def test_q_replaces_beta(tmp_path):
     )
     assert (update + RATE * gradient).norm() <= 1e-4 * update.norm()
     assert logs["loss"] == pytest.approx(loss.item(), rel=1e-3)  # it is logged in few digits
+
+
+@pytest.mark.parametrize("built", [False, True])
+def test_score_ids_take_our_head(built, tmp_path):
+    case = {"family": "phi", "config": {"unpadded_vocab_size": 60, "final_logit_softcapping": 2.0}}
+    stock, ours = make("DPO", tmp_path, **case).model, patch_trainer(make("DPO", tmp_path, **case))
+    tokens, ids = torch.randint(3, 60, (2, 6)), torch.randint(60, (2, 6, 3))
+    labels, factors = tokens.clone(), torch.randn(2, 5, 3)
+    labels[0, :3], ids[1, 2], ids[1, 3, 1], ids[1, 4, 0] = -100, -1, -1, ids[1, 4, 1]
+
+    def results(model):
+        output = model(tokens, labels=labels, score_ids=ids, fused_lm_head=True)
+        (output.loss + output.entropy.mean() + (output.score_log_probs * factors).sum()).backward()
+        return {**output, "gradients": gradients(model)}
+
+    expected = results(stock)
+    if built:
+        ours.model.lm_head.register_forward_hook(lambda _, __, logits: logits + 0)
+    warns = pytest.warns(UserWarning, match="builds") if built else contextlib.nullcontext()
+    with mock.patch.object(ChunkedLogProbFunction, "forward") as theirs, warns:
+        actual = results(ours.model)
+    assert not theirs.called and actual.keys() == expected.keys() > {"score_log_probs", "is_top1"}
+    for name, values in expected.items():
+        assert_close(actual[name].float(), values.double(), name)
 
 
 def test_rare_outputs_stay_on_trls_head(tmp_path):
