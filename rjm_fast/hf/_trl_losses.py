@@ -80,8 +80,8 @@ class LogProbs:
 
         def fused(product: Product) -> tuple[Any, ...]:
             input, shard = product.input, product.shard(vocab_size)
-            given = self.options | shard.ranks | {"linear_bias": shard.bias}
-            given |= {"logit_scale": scale, "softcap": cap}
+            given = self.options | shard.ranks
+            given |= {"linear_bias": shard.bias, "logit_scale": scale, "softcap": cap}
             predicts = "is_top1" in outputs
             log_probs, entropy, best = score_targets(
                 input, shard.weight, ids, predicts and score_ids is None, **given

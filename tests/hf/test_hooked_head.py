@@ -127,7 +127,7 @@ def test_a_hook_on_the_logits_gradient_raises_and_its_advice_works():
 def test_logits_that_a_hook_has_read_have_a_second_derivative():
     (model, stock), (tokens, labels), seconds = make_pair("qwen2"), make_batch(), []
     for each in (patch(model), stock):
-        each.set_attn_implementation("eager")
+        each.eval().set_attn_implementation("eager")
         after(torch.sin)(each.lm_head)
         with (
             pytest.warns(UserWarning, match="builds") if each is model else contextlib.nullcontext()
