@@ -35,24 +35,25 @@ plugins:
 
 nav:
   - README.md
-  - Using it:
+  - For users:
       - docs/installing.md
       - docs/api.md
       - docs/choosing-q.md
+      - docs/recipes.md
+      - docs/sampled-gradient.md
       - docs/transformers.md
       - docs/config-files.md
       - docs/distributed.md
-      - docs/reference.md
-      - CHANGELOG.md
-  - Evidence:
       - docs/performance.md
       - docs/experiments.md
       - docs/running-experiments.md
       - docs/theory.md
-      - docs/gpu-checks.md
-  - How it works:
+      - docs/reference.md
+      - CHANGELOG.md
+  - For contributors:
+      - CONTRIBUTING.md
       - docs/architecture.md
       - docs/cpu.md
       - docs/triton.md
       - docs/cuda.md
-      - CONTRIBUTING.md
+      - docs/gpu-checks.md

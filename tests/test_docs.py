@@ -21,8 +21,8 @@ PUBLIC = {
     for name in module.__all__
     if name != "theory"
 }
-# These need a trainer or ranks, and run in tests/hf/test_examples.py and test_data_parallel.py.
-RUN_ELSEWHERE = {"transformers.md", "distributed.md"}
+# These run in hf/test_examples.py, distributed/test_data_parallel.py and test_recipes.py.
+RUN_ELSEWHERE = {"transformers.md", "distributed.md", "recipes.md"}
 PAGES = [x for x in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")) if examples(x)]
 
 
@@ -33,6 +33,24 @@ def test_examples_run(page):
     names = {}
     for block in examples(page):
         exec(block, names)
+
+
+def test_the_readmes_first_loss_trains_on_as_many_classes_as_it_shows():
+    names = {}
+    exec(examples("README.md")[0], names)
+
+    def accuracy(criterion):
+        torch.manual_seed(0)
+        inputs, labels, model = torch.randn(1000, 64), torch.arange(1000), torch.nn.Linear(64, 1000)
+        optimizer = torch.optim.SGD(model.parameters(), lr=10)
+        for _ in range(40):
+            optimizer.zero_grad()
+            criterion(model(inputs), labels).backward()
+            optimizer.step()
+        return (model(inputs).argmax(1) == labels).float().mean()
+
+    assert accuracy(names["criterion"]) > 0.99
+    assert accuracy(rjm_fast.RJMLoss()) < 0.5  # as the README warns
 
 
 def test_the_reference_lists_every_public_name():
