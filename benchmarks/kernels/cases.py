@@ -38,7 +38,7 @@ BUSY, SUMMED, TRACED = "among other allocations", "the sum of 20, forward", "tor
 MORE_TOKENS, MORE_CLASSES = "10 times the tokens", "10 times the classes"
 SAMPLED, PEAKED = "sampled", "peaked rows"
 FROZEN, TOKEN_WEIGHTS = "frozen weight", "a weight for each token"
-OFFSETS, TOPK_TEACHER = "64 offsets", "a top-64 teacher"
+OFFSETS, TOPK_TEACHER, LITTLE_SCRATCH = "64 offsets", "a top-64 teacher", "16 MiB of scratch"
 
 GRAD_SAMPLES = 2048
 CLASSES_A_ROW = 64  # of `linear_topk`, the offsets and the teacher
@@ -149,7 +149,15 @@ CPU = {
         _real(_head((*_SAMPLING, EAGER)), dtype=_BF16),
         _head((OURS, EAGER), AUTOCAST),
     ],
-    "dpo": [Case(DPO, (1, 49152), (*_BOTH, TRL, TRL_DROPPING), (AUTOCAST,), models=(_STUDENT,))],
+    "several-classes": [
+        _head(_each((OURS,), CROSS_ENTROPY, OFFSETS, TOPK_TEACHER)),
+        _head((OURS, FORWARD_PRODUCTS, EAGER), job=TOPK),
+        Case(TOPK, (1024, 1_000_000), features=(128,)),
+        Case(
+            CONTRASTIVE, (8192, 8192), (OURS, f"{OURS}, {LITTLE_SCRATCH}", EAGER), features=(512,)
+        ),
+    ],
+    "dpo": [Case(DPO, (2, 49152), (*_BOTH, TRL, TRL_DROPPING), (AUTOCAST,), models=(_STUDENT,))],
     "logits": [
         Case(LOSS, _WIDE, (*_TORCH, f"{OURS}, {BUSY}"), schedule=_PAGE_FAULTS),
         Case(LOSS, _FEW_CLASSES, _TORCH, schedule=_PAGE_FAULTS),

@@ -121,6 +121,8 @@ def _ours(job: str, options: tuple[str, ...], backend: str) -> Loss:
         c.DISTILLATION_HEAD: "linear_distillation_loss",
     }[job]
     loss = functools.partial(getattr(rjm_fast, name), backend=backend)
+    if c.LITTLE_SCRATCH in options:
+        loss = functools.partial(loss, max_scratch_bytes=16 << 20)
     if c.SAMPLED in options:
         return functools.partial(loss, grad_samples=c.GRAD_SAMPLES)
     if job == c.CONTRASTIVE:

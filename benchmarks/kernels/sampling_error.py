@@ -24,8 +24,8 @@ def check(
     # sum(abs(g))**2 / K. A product multiplies each entry's by a squared norm.
     variance = exact.abs() * exact.abs().sum(1, keepdim=True) / GRAD_SAMPLES
     expected = {
-        "the hidden states": (exact @ weight, variance.sum(0) @ weight.square().sum(1)),
-        "the weight": (exact.T @ hidden, variance.sum(1) @ hidden.square().sum(1)),
+        "the hidden states": (exact @ weight, variance.sum(0) @ weight.norm(dim=1).square()),
+        "the weight": (exact.T @ hidden, variance.sum(1) @ hidden.norm(dim=1).square()),
     }
     for grad, (name, (reference, squared_bound)) in zip(grads, expected.items(), strict=False):
         error = (grad - reference).norm() / reference.norm()

@@ -209,7 +209,9 @@ def not_timed(runs: list[Run]) -> str:
 def _disturbed(runs: list[Run]) -> str:
     fixed = [run for run in runs if run["group"] not in (SWEEP, "summed") and is_disturbed(run)]
     lines = [[run["case"], run["contender"], f"{spread(run):.0%}"] for run in fixed]
-    return pages.table([["Case", "Contender", "Spread"], *lines]) if lines else "No run was."
+    return (
+        pages.table([["Case", "Contender", "Spread"], *lines]) if lines else "No run was disturbed."
+    )
 
 
 def grouped(results: Results) -> dict[str, list[Row]]:

@@ -200,17 +200,26 @@ def test_torch_does_our_job_in_the_sweep():
         (cases.HEAD, cases.TOKEN_WEIGHTS, []),
         (cases.HEAD, cases.FROZEN, []),
         (cases.LOG_PROB, "", ["TRL"]),
+        (cases.CONTRASTIVE, "", []),
         (cases.DISTILLATION_HEAD, cases.KL, ["TRL"]),
         (cases.DISTILLATION_HEAD, cases.JSD, ["TRL"]),
         (cases.DISTILLATION_HEAD, cases.JM, []),
     ],
 )
 def test_the_heads_compute_the_same_gradients(job, option, peers):
-    case = Case(job, (8, 50), options=(option,), features=(4, 6))
+    rows = 50 if job == cases.CONTRASTIVE else 8  # whose logits are square
+    case = Case(job, (rows, 50), options=(option,), features=(4, 6))
     expected = gradients("eager", case)
     for name in ["rjm_fast cpu, cross_entropy", *peers]:
         for grad, exact in zip(gradients(name, case), expected, strict=True):
             assert_close(grad, exact, name)
+
+
+def test_torch_finds_our_top_classes():
+    case = Case(cases.TOPK, (8, 100), features=(4,))
+    ours, theirs = (gradients(name, case) for name in ("rjm_fast cpu", "eager"))
+    assert torch.equal(ours.ids, theirs.indices)
+    assert_close(ours.log_probs, theirs.values)
 
 
 def timings(group, case, seconds):
