@@ -7,6 +7,7 @@ import hypothesis
 import pytest
 import torch
 
+from rjm_fast._linear import sampled
 from rjm_fast._ops import guess
 
 from .samples import SHORT_ROWS
@@ -125,6 +126,12 @@ def kernel(request, monkeypatch):
 def backend(request, monkeypatch):
     """Each backend that users can name. The test fails unless it ran."""
     yield from _drive(request, monkeypatch)
+
+
+@pytest.fixture
+def always_sampled(monkeypatch):
+    """Sample even the tests' small heads, whose dense products are cheaper."""
+    monkeypatch.setattr(sampled, "pays", lambda *sizes: True)
 
 
 @pytest.fixture

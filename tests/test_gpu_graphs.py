@@ -87,6 +87,21 @@ def test_a_traced_head_leaves_the_graph_only_if_asked_to_skip_rows(name, skip_ig
     assert rules.left_out if skip_ignored else rules.taken and not rules.left_out
 
 
+@pytest.mark.usefixtures("always_sampled")
+@pytest.mark.parametrize("name", HEADS)
+def test_a_sampled_head_fits_in_a_cuda_graph_and_draws_anew_in_each_step(name):
+    loss, batch = LOSSES[name], make_batch("cuda")
+    rules = traced_step(loss, batch, grad_samples=8)[2]
+    assert rules.taken and not rules.left_out
+
+    compiled, seen = torch.compile(loss.ours, mode="reduce-overhead", fullgraph=True), []
+    for _ in range(4):
+        torch.compiler.cudagraph_mark_step_begin()
+        grad = gradients(compiled(batch, grad_samples=8), batch)[0].cpu()
+        assert not any(torch.equal(grad, earlier) for earlier in seen)
+        seen.append(grad)
+
+
 def check_a_schedule(name, option, holder):
     """A graph is warmed up in the first step, recorded in the second, and replayed from then on."""
     loss = LOSSES[name]

@@ -88,3 +88,16 @@ def test_a_head_syncs_only_to_skip_ignored_rows(head, dtype, expected, skip_igno
     options = CHUNKS | {"skip_ignored": skip_ignored}
     count = count_syncs(lambda batch: head(batch, **options), make_batch("cuda", dtype))[0]
     assert count == (0 if skip_ignored is False else expected)
+
+
+@pytest.mark.usefixtures("always_sampled")
+@pytest.mark.parametrize(("head", "dtype", "most"), HEAD_CALLS.values(), ids=HEAD_CALLS)
+@pytest.mark.parametrize(
+    ("skip_ignored", "backend_name"), [(None, "auto"), (False, "auto"), (False, "torch")]
+)
+def test_sampling_adds_no_sync(head, dtype, most, skip_ignored, backend_name):
+    options = CHUNKS | {"skip_ignored": skip_ignored, "backend": backend_name, "grad_samples": 8}
+    batch = make_batch(torch.cuda.device_count() - 1, dtype)
+    count, _, grads = count_syncs(lambda batch: head(batch, **options), batch)
+    assert count <= (0 if skip_ignored is False else most)
+    assert not torch.equal(grads[0], gradients(head(batch, **options), batch)[0]), "not sampled"

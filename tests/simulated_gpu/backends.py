@@ -24,6 +24,8 @@ class StandIn(Backend):
         return None if device.type == "cuda" else "it takes CUDA tensors"
 
     def kernel(self, name):
+        if self.name == "cuda" and name != "softmax":  # as the real one, it leaves these to Triton
+            return None
         return functools.partial(_launch, FallbackBackend().kernel(name))
 
 
