@@ -1,5 +1,7 @@
 """The sampler and the sparse products on every backend, with the draws fixed."""
 
+import types
+
 import pytest
 import torch
 
@@ -8,7 +10,9 @@ from rjm_fast._linear import sparse
 from rjm_fast._linear.sparse import Samples
 
 from ..reference import assert_close
-from ..subjects.subject import assert_same
+from ..subjects.subject import EMULATED, assert_same
+from ..subjects.triton import needs_triton
+from ..triton_backend.emulated import EmulatedTriton
 from . import reference
 
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
@@ -212,3 +216,14 @@ def test_a_value_that_is_not_finite_reaches_both_products(kernel):
     assert out.isnan().all(1).tolist() == [False, False, True, False]
     sparse.add_weight_gradient(out, Samples(kernel.backend, ids, values), factor, first=True)
     assert out.isnan().all(1).tolist() == [False, False, False, True]
+
+
+@pytest.mark.parametrize(
+    "emulated", [pytest.param(EmulatedTriton, marks=(*EMULATED, needs_triton))]
+)
+def test_triton_reads_a_row_twice_and_in_vectors_whatever_the_order_of_its_warps(emulated):
+    kernel = types.SimpleNamespace(backend=emulated(order=1), device="cpu")
+    grad = gradient(3, 4096).bfloat16()
+    check_samples(kernel, grad, 100)
+    assert kernel.backend.traffic("grad") == (2 * grad.nbytes, 0, 2 * grad.nbytes, 0)
+    check_products(kernel, 5, 11, 64, 6, torch.float32, torch.float32)

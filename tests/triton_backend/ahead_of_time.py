@@ -21,6 +21,7 @@ from triton.backends.compiler import GPUTarget
 
 from rjm_fast._backends.interface import Launch
 from rjm_fast._backends.row_math import sum_rows
+from rjm_fast._backends.sampling import Sampling, SparseProduct
 from rjm_fast._backends.triton import runners, tuning
 from rjm_fast._backends.triton.signature import DeviceLimits
 from rjm_fast._base.layout import real_dtype
@@ -124,6 +125,9 @@ class Compiler(WithoutGpu):
         if "shifted" in flags:
             logits = torch.empty(shape[0], shape[2] + 1, shape[1], dtype=dtype)[:, :-1].mT
         real, softcap = real_dtype(dtype), 30.0 if "softcap" in flags else None
+        if "sampled" in flags:
+            self.examine_sampling(logits)
+            return
         if flags[:1] in (["binary"], ["distillation"]):
             if "binary" in flags:
                 loss = Binary(logits, pos_weight=logits[0])
@@ -154,6 +158,13 @@ class Compiler(WithoutGpu):
                 grad,
                 extras=Extras(stats=entropy or "stats" in flags, entropy=entropy),
             )
+
+    def examine_sampling(self, logits):
+        (rows, classes), real = logits.shape, real_dtype(logits.dtype)
+        ids, values = torch.zeros(rows, 8, dtype=torch.int32), torch.zeros(rows, 8, dtype=real)
+        self.run(Sampling(logits, torch.empty(rows, dtype=torch.float64), ids, values))
+        hidden, total = logits.new_empty(rows, 2048), values.new_empty(classes, 2048)
+        self.run(SparseProduct(ids, values, hidden, total, transposed=True, accumulates=True))
 
 
 def _random_workload(draw):

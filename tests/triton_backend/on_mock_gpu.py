@@ -9,6 +9,7 @@ import torch
 
 import rjm_fast
 from rjm_fast._backends.gpu import KernelError
+from rjm_fast._backends.sampling import Sampling, SparseProduct
 from rjm_fast._backends.triton import runners
 from rjm_fast._backends.triton.reduction import ResetSpec
 from rjm_fast._losses.loss import Extras
@@ -144,6 +145,15 @@ def test_the_mock_refuses_what_a_driver_would(set_variable):
         compiled_kernel.module = None
         with refused():
             launch(mock_gpu.streams[1])
+
+
+def test_the_sampled_gradient():
+    backend, grad = MockTriton(), torch.empty(300, 24)
+    ids, values = torch.zeros(300, 8, dtype=torch.int32), torch.zeros(300, 8)
+    launched.clear()
+    backend.run(Sampling(grad, torch.empty(300, dtype=torch.float64), ids, values))
+    backend.run(SparseProduct(ids, values, grad, torch.empty(24, 24), True, False))
+    assert launched == ["sample", "sum_bags"]
 
 
 def test_the_binary_and_distillation_losses():

@@ -59,6 +59,9 @@ def test_machine_code(target, tmp_path):
         assert report["threads"] <= 1024 and report["shared_bytes"] <= 48 * 1024, report
         if kernel in _WITHOUT_LOGITS:
             continue
+        if name == "sampled":  # both passes over a row, or a vector of each row of the factor
+            assert report["loads_of_128_bits"] >= 2 and report["registers"] <= 168, report
+            continue
         if target == "sm_90" and name in LIMITS:
             registers, instructions = LIMITS[name]
             assert report["registers"] <= registers, report

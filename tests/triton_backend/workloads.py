@@ -32,6 +32,7 @@ WORKLOADS = {
     "images": Workload((8, 19, 4096), "bfloat16"),
     "images_many_classes": Workload((64, 300, 4096), "float16"),
     "binary": Workload((512, 10000), "bfloat16", "binary"),
+    "sampled": Workload((512, 49152), "bfloat16", "sampled"),
     "forward_kl": Workload((512, 50257), "bfloat16", "distillation forward"),
     "reverse_kl": Workload((512, 50257), "float32", "distillation reverse entropy"),
     "jeffries_matusita": Workload((512, 50257), "bfloat16", "distillation jeffries-matusita"),
@@ -50,5 +51,6 @@ EACH_KERNEL = [
     "split_k_everything",
     "images",
     "binary",
+    "sampled",
     "jensen_shannon",
 ]
