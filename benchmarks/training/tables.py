@@ -344,6 +344,14 @@ def _sampled_finetune(results: Results) -> dict[str, Rows]:
     return {"Cross entropy": rows}
 
 
+def _sampled_error(results: Results) -> dict[str, Rows]:
+    rows = [["Model", "Text", *dict.fromkeys(map(summary.gradient, results["runs"]))]]
+    for (model, text), runs in summary.grouped(results["runs"], "model", "text").items():
+        errors = (_both(run["errors"], ".1%") for run in runs)
+        rows.append([model.rpartition("/")[2], text, *errors])
+    return {"Relative error": rows}
+
+
 def _for_each_power(build: Build) -> Build:
     """Repeat a paper's comparison for each q. Its figures and its gap belong to plain RJM alone."""
 
@@ -372,6 +380,7 @@ def tables(results: Results) -> dict[str, str]:
         "distillation": _distillation,
         "language_model": _language_model,
         "sft": _sft,
+        "sampled_error": _sampled_error,
         "sampled_scratch": _sampled_scratch,
         "sampled_finetune": _sampled_finetune,
     }

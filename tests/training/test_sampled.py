@@ -1,4 +1,4 @@
-"""The two experiments on the sampled gradient, on a tiny model and made-up data."""
+"""The experiments on the sampled gradient, on a tiny model and made-up data."""
 
 import json
 import random
@@ -6,7 +6,12 @@ import random
 import pytest
 
 from benchmarks import report
-from benchmarks.training.language_model import sampled_finetune, sampled_scratch, text
+from benchmarks.training.language_model import (
+    sampled_error,
+    sampled_finetune,
+    sampled_scratch,
+    text,
+)
 from rjm_fast._linear import sampled
 
 from ..tiny_model import save_model, words
@@ -17,7 +22,7 @@ def options(tmp_path, monkeypatch):
     monkeypatch.setattr(sampled, "pays", lambda *sizes: True)  # even with 40 classes
     generator = random.Random(0)
     save_model(tmp_path / "model")
-    (tmp_path / text.NAME).write_text(words(generator, 200))
+    (tmp_path / text.NAME).write_text(words(generator, 300))
     for name in ("train", "test"):
         problems = [
             {"question": words(generator, 70), "answer": words(generator, 70)} for _ in "abcd"
@@ -52,3 +57,13 @@ def test_each_gradient_of_a_fine_tune_leads_somewhere_else(options, run, capsys)
     assert len({each["scores"]["test"]["nll"] for each in results["runs"]}) == 6
     printed = capsys.readouterr().out
     assert "| LoRA | 4 samples | 1 |" in printed and "| all weights | exact, bfloat16 |" in printed
+
+
+def test_the_error_falls_with_the_samples(options, run, tmp_path, capsys):
+    given = ["--models", tmp_path / "model", "--data", tmp_path, "--samples", 4, 100_000]
+    runs = run(sampled_error, *given)["runs"]
+    for few, many, rounded in (runs[:3], runs[3:]):
+        assert max(many["errors"]) < 1e-3 < min(rounded["errors"]) < min(few["errors"])
+    assert "| 4 samples | 100000 samples | exact, bfloat16 |" in " ".join(
+        capsys.readouterr().out.split()
+    )

@@ -1,4 +1,4 @@
-"""What the two experiments on the sampled gradient share."""
+"""What the experiments on the sampled gradient share."""
 
 from __future__ import annotations
 
@@ -38,16 +38,21 @@ def windows_of(
     return text.windows(torch.tensor(tokens, device=device), context)
 
 
+def run_on(problems: list[tuple[str, str]]) -> str:
+    return "".join(f"{question}\n{answer}\n\n" for question, answer in problems)
+
+
 def gsm8k(
     options: argparse.Namespace, tokenizer: Any, context: int, **counts: int
 ) -> dict[str, text.Batch]:
-    """Return so many windows of "train", "validation" and "test", whose problems run on."""
+    """Return so many windows of "train", "validation" and "test"."""
     train, test = (readers.problems(options.data, split) for split in ("train", "test"))
     cut = len(train) // _VALIDATION_SHARE + 1
     splits = {}
     for name, problems in {"train": train[cut:], "validation": train[:cut], "test": test}.items():
-        content = "".join(f"{question}\n{answer}\n\n" for question, answer in problems)
-        splits[name] = windows_of(content, tokenizer, context, counts[name], options.device)
+        splits[name] = windows_of(
+            run_on(problems), tokenizer, context, counts[name], options.device
+        )
     return splits
 
 
