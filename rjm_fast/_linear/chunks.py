@@ -41,9 +41,9 @@ def run_chunks(
             )
             for name, other in head.others.items()
         }
-        logits = sampler.widen(logits) if sampler else logits
         if (offsets := head.offsets and head.offsets.take(chunk)) is not None:
             offsets.add_to(logits, in_place=True)
+        logits = sampler.widen(logits) if sampler else logits
         problem = head.problem_of(chunk, logits, others)
         problem.weighting.divisor = visit.divisor
         results.append(problem.new_result(extras, (chunk.size,), backend.needs_state))

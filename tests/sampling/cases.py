@@ -10,6 +10,7 @@ import rjm_fast
 
 from ..losses.reference import distillation
 from ..reference import loss_and_nll
+from ..several.reference import topk_distillation
 from . import reference
 
 ROWS, FEATURES, CLASSES, POINTS = 12, 64, 3001, 24
@@ -75,6 +76,8 @@ def _layer(rows, features, classes):
 
 def _beside(input, value):
     """Move an argument to the input's device. Class weights and teachers get its dtype too."""
+    if isinstance(value, tuple):
+        return tuple(_beside(input, each) for each in value)
     if not isinstance(value, torch.Tensor):
         return value
     return value.to(input) if value.is_floating_point() else value.to(input.device)
@@ -117,7 +120,20 @@ def _of_teacher(target, classes, **options):
     return call, lambda z: distillation(z, hidden @ weight.T, **options)
 
 
-def _cross_entropy(target):
+def _of_top_k(target, classes):
+    log_probs, ids = (2 * torch.randn(len(target), classes)).log_softmax(1).topk(5)
+    teacher = _short(log_probs), ids.masked_fill(target[:, None] < 0, -1)
+    call = _calling(rjm_fast.linear_topk_distillation_loss, *teacher, q=0.5)
+    return call, lambda z: topk_distillation(z, *teacher, q=0.5)
+
+
+def _with_offsets(target, classes):
+    ids, values = torch.randint(classes, (len(target), 4)), _short(3 * torch.randn(len(target), 4))
+    call = _calling(rjm_fast.linear_rjm_loss, target, q=0.1, logit_offsets=(ids, values))
+    return call, lambda z: loss_and_nll(z.scatter_add(1, ids, values), target, q=0.1)[0]
+
+
+def _cross_entropy(target, classes):
     formula = functools.partial(torch.nn.functional.cross_entropy, target=target)
     return _calling(rjm_fast.linear_cross_entropy, target), formula
 
@@ -132,7 +148,7 @@ def _soft(rows, classes):
 
 # Each takes the targets, of which some are ignored, and the number of classes.
 LOSSES = {
-    "cross entropy": lambda y, c: _cross_entropy(y),
+    "cross entropy": _cross_entropy,
     "rjm": lambda y, c: _of_labels(y, q=0.1, reduction="sum"),
     "by row": lambda y, c: _of_labels(y, q=0.1, reduction="none"),
     "weights": lambda y, c: _of_labels(
@@ -145,6 +161,11 @@ LOSSES = {
     "soft": lambda y, c: _of_labels(_soft(len(y), c), q=0.1),
     "log prob": lambda y, c: _of_log_prob(y, lambda both: both[0]),
     "entropy": lambda y, c: _of_log_prob(y, lambda both: both[0] - 0.7 * both[1]),
+    "several targets": lambda y, c: _of_log_prob(
+        torch.stack([y, y.roll(5)], 1), lambda both: both[0]
+    ),
+    "offsets": _with_offsets,
+    "top-k": _of_top_k,
     "distillation": lambda y, c: _of_teacher(y, c, temperature=2.0),
     "jensen-shannon": lambda y, c: _of_teacher(y, c, jsd_beta=0.5, reduction="none"),
 }

@@ -72,13 +72,17 @@ def has_no_bias(case, dtype=torch.float32, **options):
     return is_unbiased(lambda: case.backward(case.loss(leaves, **options), leaves), exact)
 
 
-@pytest.mark.parametrize("name", LOSSES)
+def slow_after(first, names):
+    return [first, *(pytest.param(x, marks=pytest.mark.slow) for x in names if x != first)]
+
+
+@pytest.mark.parametrize("name", slow_after("cross entropy", LOSSES))
 def test_the_mean_of_many_draws_nears_the_exact_gradient(name):
     assert has_no_bias(make_case(name))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("name", ["cross entropy", "by row", "distillation"])
+@pytest.mark.parametrize("name", slow_after("cross entropy", ["by row", "distillation"]))
 def test_so_it_does_in_16_bits(name, dtype):
     assert has_no_bias(make_case(name), dtype)
 
@@ -238,7 +242,7 @@ def test_the_derivatives_that_build_the_logits_stay_exact():
         assert_close(found, expected)
 
 
-@pytest.mark.parametrize("name", ["rjm", "by row", "entropy", "distillation"])
+@pytest.mark.parametrize("name", slow_after("by row", ["rjm", "entropy", "distillation"]))
 def test_compiled_in_one_graph(name):
     case = make_case(name)
     loss = torch.compile(case.loss, fullgraph=True, backend="aot_eager")

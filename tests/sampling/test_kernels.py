@@ -171,6 +171,7 @@ def test_products_at_each_width(kernel, features):
     check_products(kernel, 5, 11, features, 6, torch.float32, torch.float32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_products_of_large_matrices(kernel, dtype):
     """The C++ kernel takes several parts of the weight and of the rows, and streams its writes."""

@@ -31,6 +31,7 @@ def options(tmp_path, monkeypatch):
     return ["--quick", "--model", tmp_path / "model", "--data", tmp_path, "--seeds", 1]
 
 
+@pytest.mark.slow
 def test_from_scratch_a_pair_differs_only_in_its_gradient(options, run, tmp_path, capsys):
     given = [*options, "--width", 8, "--rate", 0.002, 0.02, "--samples", 4, 100_000]
     results = run(sampled_scratch, *given)
@@ -52,6 +53,7 @@ def test_from_scratch_a_pair_differs_only_in_its_gradient(options, run, tmp_path
     assert (tmp_path / "results" / "out_perplexity.png").exists()
 
 
+@pytest.mark.slow
 def test_each_gradient_of_a_fine_tune_leads_somewhere_else(options, run, capsys):
     results = run(sampled_finetune, *options, "--rate", 0.01, "--samples", 4)
     assert len({each["scores"]["test"]["nll"] for each in results["runs"]}) == 6
