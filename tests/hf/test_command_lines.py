@@ -125,18 +125,20 @@ def _trainer_settings():
     }
 
 
+WEIGHTED = [*LAUNCHER, "--sample-weight", "quality"]
 SFT = ["-m", "trl.scripts.sft", "--config", "config.yaml"]
 TRL_COMMANDS = {
-    "trl sft": (1, ["python", *LAUNCHER, "trl", "sft", "--config", "config.yaml"]),
-    "torchrun": (2, ["torchrun", "--nproc_per_node=2", "--master_port={port}", *LAUNCHER, *SFT]),
-    "accelerate launch": (1, ["accelerate", "launch", "--cpu", *LAUNCHER, *SFT]),
+    "trl sft": (1, ["python", *WEIGHTED, "trl", "sft", "--config", "config.yaml"]),
+    "torchrun": (2, ["torchrun", "--nproc_per_node=2", "--master_port={port}", *WEIGHTED, *SFT]),
+    "accelerate launch": (1, ["accelerate", "launch", "--cpu", *WEIGHTED, *SFT]),
 }
 
 
 @pytest.mark.parametrize("way", TRL_COMMANDS)
 def test_trl(job, way):
     ranks, command = TRL_COMMANDS[way]
-    job.write_data(job.rows)
+    job.batch["sample_weight"] = weights = torch.rand(4, 12)
+    job.write_data(row | {"quality": x} for row, x in zip(job.rows, weights.tolist(), strict=True))
     job.configure(ranks, dataset_name="data", **_trainer_settings())
     job.run(Path(sys.executable).parent, *(x.format(port=_free_port()) for x in command))
     job.assert_trained()
