@@ -35,7 +35,7 @@ test-all: $(VENV)/.dev
 # Plugins are not loaded, since that of the newer huggingface_hub is hidden by the older package.
 test-oldest: $(VENV)/.dev $(OLDEST)/.installed
 	PYTHONPATH=$(OLDEST) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m pytest -q \
-		$(patsubst %,tests/hf/test_%.py,loss peft oldest patch_trainer trl) \
+		$(patsubst %,tests/hf/test_%.py,loss peft oldest hooked_head patch_trainer sample_weight trl) \
 		-m "not slow" -k "not fsdp2 and not (cross_entropy and stock)" $(ARGS)
 
 lint: $(VENV)/.dev

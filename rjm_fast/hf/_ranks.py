@@ -7,6 +7,7 @@ from packaging.version import Version
 from torch import Tensor, nn
 
 from .._base import compat
+from ._loss import IS_RECENT
 from ._sample_weight import LENGTHS
 from ._targets import IGNORED, masked
 
@@ -17,6 +18,10 @@ def check_parallelism(trainer: Any) -> None:
         raise TypeError(
             "patch_trainer does not support context parallelism. For long sequences, use "
             "DeepSpeed's Ulysses: sp_size with sp_backend='deepspeed'"
+        )
+    if not IS_RECENT and trainer.get_tp_size() * sequence_ranks(trainer) > 1:
+        raise TypeError(
+            "patch_trainer needs Transformers 5.19 or later for tensor or sequence parallelism"
         )
     if sequence_ranks(trainer) > 1:
         version = Version(sys.modules["deepspeed"].__version__)

@@ -29,3 +29,11 @@ def test_a_subclass_for_later_versions_takes_the_right_step(tmp_path):
     model, reference, batch = make_case()
     trainer = patch_trainer(make_trainer(model, batch, tmp_path, Unscaled), q=0.3)
     reference.assert_step(trainer, batch, q=0.3)
+
+
+def test_tensor_parallelism_is_refused(tmp_path):
+    model, _, batch = make_case()
+    trainer = make_trainer(model, batch, tmp_path)
+    model._tp_size = 2  # as from_pretrained leaves it
+    with pytest.raises(TypeError, match=r"5\.19 or later for tensor"):
+        patch_trainer(trainer, q=0.3)
