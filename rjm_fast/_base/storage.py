@@ -24,7 +24,7 @@ def is_readable(name: str, tensor: Tensor) -> bool:
     Raises:
         RuntimeError: They should, but its storage has been freed or shrunk.
     """
-    if not compat.has_own_storage(tensor):
+    if type(tensor) is not Tensor and not compat.has_own_storage(tensor):
         return False
     try:
         held = tensor.untyped_storage().nbytes()

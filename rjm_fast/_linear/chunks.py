@@ -77,6 +77,8 @@ def score(head: Head, backend: Backend, visit: Visit, into: Gradients) -> Result
 
 def _merge(results: list[Result], index: Tensor | None, rows: int) -> Result:
     """Return the result of the batch, which has zeros for the rows that no chunk visited."""
+    if len(results) == 1 and index is None:
+        return results[0]._replace(state=None)
 
     def merge(parts: tuple[Tensor, ...]) -> Tensor:
         if parts[0].dim() == 0:

@@ -111,7 +111,7 @@ class OnHiddenStates(Form):
             found = kept.allocate(head, names, visit.total, backend)
             call.options["keep"] = " ".join(names)
         result = chunks.score(_cast(head, backend), backend, visit, found)
-        if not call.extras.stats:
+        if result.prediction is not None and not call.extras.stats:
             result = result._replace(prediction=None)
         if hooked or by_operator:
             result = result._replace(state=head.problem.divisor_tensor())
@@ -211,6 +211,8 @@ def _choose_in_trace(head: Head) -> list[str]:
 
 
 def _cast(head: Head, backend: Backend) -> Head:
+    if head.call.options["autocast_dtype"] is None:  # nothing else lets a layer's dtypes differ
+        return head
     others = {name: other.cast(backend) for name, other in head.others.items()}
     return dataclasses.replace(head, layer=head.layer.cast(backend), others=others)
 

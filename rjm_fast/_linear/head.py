@@ -114,16 +114,12 @@ class Head:
             others[name] = Layer.of(tensors, names, *dtypes)
             _check_like_student(tensors, names)
 
-        classes, number = (
-            layer.weight.shape[0],
-            layer.hidden.new_empty((), dtype=layer.logits_dtype),
-        )
-        stand_in = number.expand(*tensors["input"].shape[:-1], classes)
-        layout, logits = (
-            _HeadLayout(stand_in, call.shard),
-            number.expand(layer.hidden.shape[0], classes),
-        )
-        given = {**tensors, **dict.fromkeys(others, stand_in)}
+        positions, classes = tensors["input"].shape[:-1], layer.weight.shape[0]
+        number = layer.hidden.new_empty((), dtype=layer.logits_dtype)
+        logits = number.expand(layer.hidden.shape[0], classes)
+        stand_in = logits if len(positions) == 1 else number.expand(*positions, classes)
+        layout = _HeadLayout(stand_in, call.shard)
+        given = {**tensors, **dict.fromkeys(others, stand_in)} if others else tensors
         problem = Problem.of(loss, layout, logits, given, call.options)
         return Head(
             layer,

@@ -105,13 +105,14 @@ def check_shapes(tensors: Tensors, names: Names) -> None:
 
 
 def _check_dtypes(tensors: Tensors, names: Names, autocast_dtype: torch.dtype | None) -> None:
-    given = [name for name in names if name in tensors]
-    for name in given:
-        checks.check_float(name, tensors[name])
-    dtypes = [tensors[name].dtype for name in given]
-    is_cast = autocast_dtype is not None and torch.float64 not in dtypes
-    if not is_cast and any(dtype is not dtypes[0] for dtype in dtypes):
+    dtypes = {}
+    for name in names:
+        if name in tensors:
+            checks.check_float(name, tensors[name])
+            dtypes[name] = tensors[name].dtype
+    distinct = set(dtypes.values())
+    if len(distinct) > 1 and (autocast_dtype is None or torch.float64 in distinct):
         raise TypeError(
-            f"{' and '.join(given)} must have one dtype outside autocast, got "
-            + " and ".join([str(dtype) for dtype in dtypes])
+            f"{' and '.join(dtypes)} must have one dtype outside autocast, got "
+            + " and ".join([str(dtype) for dtype in dtypes.values()])
         )

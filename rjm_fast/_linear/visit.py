@@ -116,8 +116,10 @@ def plan_visit(head: Head) -> Visit:
             visit = Visit(len(index), most, index, only_active=True)
             if weighting.sample_weight is not None:
                 problem.check_values()  # as their kernel would have, for the rows of weight 0
-    if weighting.divisor is not None or (visit.rows is None and visit.total <= most):
+    if weighting.divisor is not None:
         return visit._replace(divisor=weighting.divisor)
+    if visit.rows is None and visit.total <= most:
+        return visit
     has_weights = weighting.sample_weight is not None or problem.loss.shares() is not None
     is_count = visit.only_active and not has_weights
     return visit._replace(divisor=visit.total * 1.0 if is_count else problem.divisor())

@@ -77,12 +77,12 @@ class Fused:
         ctx.set_materialize_grads(False)  # an output that went unused costs backward nothing
         # Hooks switch off autograd's own check.
         versions = storage.track_versions(given) if compat.has_saved_tensor_hooks() else {}
-        ctx.saved_call = _SavedCall(call, tuple(tensors), versions, kept)
+        assert result.loss is not None
+        ctx.saved_call = _SavedCall(call, tuple(tensors), versions, kept, result.loss.shape)
 
     def mark_constants(self, ctx: Any, result: Result, *others: Tensor) -> None:
         """Tell autograd which outputs have no gradient."""
-        assert result.loss is not None
-        ctx.loss_shape, result = result.loss.shape, result._replace(loss=None)
+        result = result._replace(loss=None)
         if self.form.loss.entropy_has_gradient:
             result = result._replace(entropy=None)
         ctx.mark_non_differentiable(*(x for x in (*result, *others) if x is not None))
@@ -90,12 +90,12 @@ class Fused:
     def backward(self, ctx: Any, wanted: Sequence[str], grad_outputs: Result) -> Gradients:
         """Return the gradients of the wanted tensors. Any that is missing is zero."""
         form, grad_output = self.form, grad_outputs.loss
+        call, names, versions, kept, loss_shape = ctx.saved_call
         grad_entropy = grad_outputs.entropy if form.loss.entropy_has_gradient else None
         if grad_output is None:
             if grad_entropy is None:
                 return {}
-            grad_output = grad_entropy.new_zeros(ctx.loss_shape)
-        call, names, versions, kept = ctx.saved_call
+            grad_output = grad_entropy.new_zeros(loss_shape)
         *saved, state, pivots, row_loss = ctx.saved_tensors
         tensors = dict(zip(names, saved, strict=True))
         if versions:
@@ -127,11 +127,7 @@ class Fused:
             storage.require_readable(tensors)
             call.options = read_tensors(call.options, tensors["input"].device)
         if "sample_weight" in backward.wanted:
-            weights = tensors["sample_weight"]
-            beside = dataclasses.replace(call, options=keep_tensors(call.options, row_loss))
-            problem = form.problem(beside, tensors)
-            gradient = problem.sample_weight_gradient(row_loss, backward.grad_output)
-            found["sample_weight"] = gradient.reshape(weights.shape).to(weights.dtype)
+            found["sample_weight"] = self._weights_gradient(call, tensors, backward, row_loss)
         if route == OPERATOR:
             found |= form.finish_in_graph(call, tensors, backward)
         if found:
@@ -141,6 +137,14 @@ class Fused:
         if route == OPERATOR:
             return found | self.operators.call_backward(call, tensors, backward)
         return found | form.backward(call, tensors, backward, by_operator=False)
+
+    def _weights_gradient(
+        self, call: Call, tensors: Tensors, backward: Backward, row_loss: Tensor
+    ) -> Tensor:
+        traceable = dataclasses.replace(call, options=keep_tensors(call.options, row_loss))
+        problem, weights = self.form.problem(traceable, tensors), tensors["sample_weight"]
+        gradient = problem.sample_weight_gradient(row_loss, backward.grad_output)
+        return gradient.reshape(weights.shape).to(weights.dtype)
 
     def _formula_gradients(
         self,
@@ -158,7 +162,7 @@ class Fused:
             views = {name: tensors[name][...] for name in wanted}
             again = Call(call.options, call.backend, Extras(entropy=with_entropy))
             result = self.by_formula(again, tensors | views)
-        outputs: Any = (result.loss, result.entropy)[: len(grad_outputs)]
+        outputs: Any = (result.loss, result.entropy) if with_entropy else (result.loss,)
         found = torch.autograd.grad(
             outputs, list(views.values()), grad_outputs, create_graph=create_graph
         )
@@ -202,6 +206,7 @@ class _SavedCall(NamedTuple):
     names: tuple[str, ...]  # of the user's tensors, as autograd has saved them
     versions: storage.Versions
     kept: Kept
+    loss_shape: torch.Size
 
 
 class _Arguments(NamedTuple):

@@ -70,13 +70,13 @@ class Guess:
     __slots__ = ("__weakref__", "grad_output", "held", "history", "made_after")
 
     def __init__(self, logits: Tensor, backend: Backend) -> None:
-        kind = logits.dtype, logits.ndim > 1 and logits.shape[1]
+        classes = logits.shape[1] if logits.ndim > 1 else None
+        kind = logits.dtype, classes  # which tells one loss of a training loop from another
         self.history = history = histories.get(kind) or _new_history(kind)
         pays = history.misses < _MOST_MISSES
         if not is_on_host(logits):
-            if compat.is_capturing(
-                logits
-            ):  # a graph keeps its guess for good, and only 1 will last
+            # A CUDA graph keeps its guess for good, and only a grad_output of 1 will last.
+            if compat.is_capturing(logits):
                 history.collect()
                 pays = history.always_one is True
             pays = pays and backend.skips_right_guess

@@ -36,7 +36,8 @@ class OnLogits(Form):
 
     def settle(self, call: Call, tensors: dict[str, Tensor], route: Route) -> None:
         options, input = call.options, tensors["input"]
-        # A grad_output for each row does not repeat, and shards have no single step.
+        # Only a reduced loss has one grad_output to guess, and a shard's gradient must wait for
+        # the other ranks' sums.
         may_guess = "input" in call.wanted and options["reduce"] and call.shard is None
         if options.get("inplace_backward"):
             options["inplace_backward"] = route == KERNEL and storage.may_overwrite(input)
@@ -87,7 +88,9 @@ class OnLogits(Form):
         with_state = hooked or by_operator or backend.needs_state or state_pays
         result = problem.new_result(call.extras, layout.positions, with_state)
         composed.run(backend, Launch(problem, result, grad))
-        return _with_a_state(result) if hooked or by_operator else result, {"guess": guess}
+        if hooked or by_operator:
+            result = _with_a_state(result)
+        return result, {"guess": guess}
 
     def _state_pays(self, layout: Layout) -> bool:
         return self.loss.class_dim is not None and layout.classes >= _STATE_FROM_CLASSES
@@ -108,11 +111,8 @@ class OnLogits(Form):
 
         problem, layout = self.check(call, tensors)
         backward.check(problem, layout.positions)
-        logits, weighting, backend = (
-            problem.logits,
-            problem.weighting,
-            self.pick(call, input.device),
-        )
+        logits, weighting = problem.logits, problem.weighting
+        backend = self.pick(call, layout.device)
         # A compiler counts on the strides that `fake_backward` gives.
         if grad is not None and by_operator and not _has_fresh_strides(grad, logits):
             grad = None
@@ -127,11 +127,10 @@ class OnLogits(Form):
         else:
             grad = backend.empty_like(logits)
 
-        weighting.grad_output = backward.grad_output
-        if backward.grad_output.dim():
-            weighting.grad_output = layout.by_row(
-                backward.grad_output, problem.loss.values_of_a_row()
-            )
+        grad_output = backward.grad_output
+        if grad_output.dim():
+            grad_output = layout.by_row(grad_output, problem.loss.values_of_a_row())
+        weighting.grad_output = grad_output
         if backward.grad_entropy is not None:
             weighting.grad_entropy = layout.by_row(backward.grad_entropy)
         saved = _saved_result(problem, layout, backward)

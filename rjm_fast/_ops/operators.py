@@ -19,6 +19,8 @@ from .form import Backward, Call, Form, Gradients, Kept
 from .options import TABLE, read_tensors, tensors_among
 from .schema import Schema, names_in
 
+_SWITCHED_ON = 0.5  # a valid value for each option that is off by default
+
 
 class _RoundTheGraph(NamedTuple):
     """What forward has for backward, and a compiled graph cannot carry.
@@ -177,7 +179,7 @@ def _read_on_host(call: Call) -> list[str]:
 
 def _with_stand_ins(call: Call) -> Call:
     """Replace what a fake call cannot read by numbers that ask for the most memory."""
-    stand_ins = {name: TABLE[name].default or 0.5 for name in _read_on_host(call)}
+    stand_ins = {name: TABLE[name].default or _SWITCHED_ON for name in _read_on_host(call)}
     return Call(call.options | stand_ins, call.backend, call.extras)
 
 
