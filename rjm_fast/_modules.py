@@ -213,7 +213,7 @@ class RJMLoss(_LogitsModule[Returned]):
         - Output: a scalar, or the input's shape without ``C`` for ``reduction="none"``.
 
     Example:
-        >>> criterion = RJMLoss()
+        >>> criterion = RJMLoss(q=0.1)
         >>> logits = torch.randn(8, 1000, requires_grad=True)
         >>> criterion(logits, torch.randint(1000, (8,))).backward()
     """
