@@ -61,12 +61,18 @@ def check_saved(
     name: str, tensor: Tensor, shape: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> None:
     """Check a tensor that comes back from autograd, saved-tensor hooks or a compiled graph."""
+    check_unchanged(name, tensor, shape, dtype, device)
+    storage.require_readable({name: tensor})
+
+
+def check_unchanged(
+    name: str, tensor: Tensor, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> None:
     if tensor.shape != shape or tensor.dtype is not dtype or tensor.device != device:
         raise RuntimeError(
             f"{name} must still be a {dtype} tensor of shape {tuple(shape)} on {device}, got "
             f"{describe(tensor)} on {tensor.device}"
         )
-    storage.require_readable({name: tensor})
 
 
 def check_out(out: Tensor, tensors: Tensors) -> None:

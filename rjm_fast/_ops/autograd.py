@@ -87,7 +87,9 @@ class Fused:
             result = result._replace(entropy=None)
         ctx.mark_non_differentiable(*(x for x in (*result, *others) if x is not None))
 
-    def backward(self, ctx: Any, wanted: Sequence[str], grad_outputs: Result) -> Gradients:
+    def backward(
+        self, ctx: Any, wanted: Sequence[str], grad_outputs: Result, forward_route: routes.Route
+    ) -> Gradients:
         """Return the gradients of the wanted tensors. Any that is missing is zero."""
         form, grad_output = self.form, grad_outputs.loss
         call, names, versions, kept, loss_shape = ctx.saved_call
@@ -104,6 +106,8 @@ class Fused:
         route = routes.backward_route(form.caller if call.shard is None else "sharded", given)
         if route == FORMULA:
             return self._formula_gradients(call, tensors, wanted, given)
+        if route == KERNEL and forward_route == OPERATOR:  # which left the options as tensors
+            call.options = read_tensors(call.options, tensors["input"].device)
 
         backward = Backward(wanted, grad_output, grad_entropy, state, pivots, kept)
         try:
@@ -125,7 +129,6 @@ class Fused:
         form, found = self.form, {}
         if route == KERNEL:
             storage.require_readable(tensors)
-            call.options = read_tensors(call.options, tensors["input"].device)
         if "sample_weight" in backward.wanted:
             found["sample_weight"] = self._weights_gradient(call, tensors, backward, row_loss)
         if route == OPERATOR:
@@ -192,7 +195,7 @@ class Fused:
                 f"this program was traced with a {untraced[0]} that needed no gradient; trace it "
                 "again with requires_grad set on it"
             )
-        found = self.backward(ctx, wanted, Result(*grad_outputs[: len(Result._fields)]))
+        found = self.backward(ctx, wanted, Result(*grad_outputs[: len(Result._fields)]), OPERATOR)
         return tuple(found.get(name) for name in needed)
 
 
@@ -234,5 +237,5 @@ class _KernelFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
         wanted = ctx.saved_call.call.wanted
-        found = ctx.fused.backward(ctx, wanted, Result(*grad_outputs))
+        found = ctx.fused.backward(ctx, wanted, Result(*grad_outputs), KERNEL)
         return None, *map(found.get, wanted)

@@ -117,7 +117,7 @@ class OnLogits(Form):
         if grad is not None and by_operator and not _has_fresh_strides(grad, logits):
             grad = None
         if guess is not None and grad is not None:
-            checks.check_saved("input", logits, grad.shape, grad.dtype, grad.device)
+            checks.check_unchanged("input", logits, grad.shape, grad.dtype, grad.device)
             if is_right:
                 return {"input": layout.as_given(grad)}
             weighting.guess = guess.grad_output
