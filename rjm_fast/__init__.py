@@ -40,7 +40,7 @@ from ._modules import (
     RJMLoss,
 )
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "BinaryRJMLoss",

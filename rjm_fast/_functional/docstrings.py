@@ -32,9 +32,9 @@ _ARGUMENTS = {
         "position with no other does not count."
     ),
     "max_scratch_bytes": (
-        "The memory for a chunk of rows, which is at least one row. The default is 100 MiB on a "
-        "CPU and 1 GiB elsewhere, or what ``min(H, 128)`` rows need if that is more. It does not "
-        "count the gradients, nor the 16-bit copy of the weight under autocast."
+        "The memory for a chunk of rows, which is at least one row. The default is up to 100 MiB "
+        "on a CPU and 1 GiB elsewhere, or what ``min(H, 128)`` rows need if that is more. It does "
+        "not count the gradients, nor the 16-bit copy of the weight under autocast."
     ),
     "grad_samples": (
         "``None`` is the exact gradient. A positive integer allows a random, unbiased estimate of "

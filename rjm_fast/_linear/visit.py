@@ -15,6 +15,7 @@ from .head import Chunk, Head
 # that small beside its products: a few hundred on a CPU, a few thousand on a GPU.
 _CPU_SCRATCH_BYTES = 100 << 20
 _DEVICE_SCRATCH_BYTES = 1 << 30
+_AMPLE_CPU_ROWS, _AMPLE_CPU_BYTES = 512, 24 << 20  # more is no faster, once rows outnumber features
 _FEWEST_ROWS = 128  # with more classes than that leaves room for, the default grows
 # On a CPU, the products of a narrower or smaller head cost less than gathering the rows would.
 _NARROW_CLASSES = 32
@@ -83,6 +84,9 @@ def chunk_rows(head: Head) -> int:
     else:
         rows = scratch_bytes(head) // _row_bytes(head)
         rows = max(rows, min(weight.shape[1], _FEWEST_ROWS))  # no more logits than weights
+        if weight.is_cpu:
+            ample = max(_AMPLE_CPU_ROWS, weight.shape[1], _AMPLE_CPU_BYTES // _row_bytes(head))
+            rows = min(rows, ample)
     multiple = products.row_multiple(weight.device)
     return rows - rows % multiple if rows > max(multiple, _FEWEST_ROWS) else rows or 1
 
