@@ -194,6 +194,19 @@ def test_the_modules_on_logits_are_instances_of_torchs():
         assert not isinstance(kind(2, 3), torch.nn.CrossEntropyLoss)
 
 
+@pytest.mark.parametrize("name", ["RJMLoss", "CrossEntropyLoss", "BinaryRJMLoss"])
+def test_skorch_predicts_probabilities(name):
+    skorch = pytest.importorskip("skorch")
+    is_binary = name == "BinaryRJMLoss"
+    kind = skorch.NeuralNetBinaryClassifier if is_binary else skorch.NeuralNetClassifier
+    layer, inputs = torch.nn.Linear(3, 1 if is_binary else 2), torch.randn(20, 3)
+    net = kind(layer, criterion=getattr(rjm_fast, name), max_epochs=1, train_split=None, verbose=0)
+    net.fit(inputs.numpy(), (inputs[:, 0] > 0).long().numpy())
+    logits = layer(inputs).detach().double()
+    expected = torch.cat([-logits, logits], 1).sigmoid() if is_binary else logits.softmax(1)
+    assert_close(torch.from_numpy(net.predict_proba(inputs.numpy())), expected)
+
+
 def test_the_cross_entropy_module_is_torchs():
     logits, target = torch.randn(6, 5), torch.tensor([0, 1, 2, 3, 4, 2])
     arguments = torch.rand(5), None, 2, None, "sum", 0.1
