@@ -320,7 +320,7 @@ def _above_exact(pair: Pair, measure: Measure, form: str) -> str:
 def _sampled_scratch(results: Results) -> dict[str, Rows]:
     groups, first = results["protocol"]["test_tokens"], ["Embeddings", "Gradient"]
     scores = [[*first, "Seeds", "Rate", "Perplexity", "Difference", "Seconds"]]
-    by_frequency = [[*first, *(f"Seen {name} times ({groups[name]:,})" for name in groups)]]
+    by_frequency = [[*first, *groups]]
     for (tied,), runs in summary.grouped(results["runs"], "tied").items():
         for name, pair in _beside_exact(runs).items():
             side, label = pair[1], ["tied" if tied else "untied", name]

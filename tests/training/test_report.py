@@ -54,7 +54,7 @@ def test_a_file_without_hits_gets_no_verdict():
     assert "is better" not in printed and "not the chance in a test set of 48." in printed
 
 
-@pytest.mark.parametrize("page", ["experiments.md", "choosing-q.md"])
+@pytest.mark.parametrize("page", ["experiments.md", "choosing-q.md", "sampled-gradient.md"])
 def test_the_published_tables_are_those_of_the_results(page):
     content = (DOCS / page).read_text("utf-8")
     assert ".json: " in content and pages.filled(DOCS / page, report.tables) == content
