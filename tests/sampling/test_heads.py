@@ -42,6 +42,11 @@ def test_each_backend_samples(kernel, name):
     check_fixed_draws(case, device=kernel.device, backend=kernel.name)
 
 
+def test_each_backend_that_users_can_name_adds_up_chunks(backend):
+    case = make_case("rjm", rows=4, features=8, classes=40)
+    check_fixed_draws(case, device=backend.device, backend=backend.name, max_scratch_bytes=1)
+
+
 @pytest.mark.parametrize("name", ["rjm", "by row"])
 @pytest.mark.parametrize("frozen", [(), INPUTS[:1], INPUTS[1:], INPUTS[:2], INPUTS[2:]])
 @pytest.mark.parametrize("sizes", [{}, MANY_ROWS], ids=["few rows", "many rows"])
