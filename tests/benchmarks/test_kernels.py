@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import random
 import subprocess
 import sys
@@ -152,7 +153,9 @@ def test_pytest_benchmark_times_the_cases_and_shows_a_regression(tmp_path):
         options = ["--quick", "--device", "cpu", "--benchmark-max-time", "0.01", "-k", "transposed"]
         options += [f"--benchmark-storage={tmp_path}", "-p", "no:cacheprovider", *arguments]
         command = [sys.executable, "-m", "pytest", "benchmarks", *options]
-        return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+        # It times nothing where it sees pytest-xdist's variables.
+        alone = {name: value for name, value in os.environ.items() if "XDIST" not in name}
+        return subprocess.run(command, cwd=ROOT, env=alone, capture_output=True, text=True)
 
     assert "2 passed" in pytest_benchmarks("--peers", "--benchmark-autosave").stdout
     (path,) = tmp_path.glob("*/*.json")

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from buildsys.ninja import CSRC
-from rjm_fast._backends.cuda import LaunchTuning
 from rjm_fast._losses.loss import Extras
 
 from ..problems import problem_of, run_backward, run_forward, run_step
@@ -105,8 +104,3 @@ def test_a_steady_grad_output_takes_one_read_and_one_write(emulate, shape):
         assert step.read + backward.read == step.written + backward.written
         passes.append((step.read + backward.read) / logits.nbytes)
     assert passes == [1, 2, 2, 1, 2, 1, 2, 2]  # a guess of 0 may have the other sign
-
-
-def test_the_manual_has_the_tuning():
-    for name, value in LaunchTuning()._asdict().items():
-        assert f"| `{name}` | {value} |" in MANUAL

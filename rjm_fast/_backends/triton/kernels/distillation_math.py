@@ -142,7 +142,7 @@ def _finite_log1p(x: tl.tensor) -> tl.tensor:
     else:
         # 1 + x = 2**exponent * (1 + rest), with the exponent where a float's bits have it.
         exponent = ((1 + x).to(tl.int32, bitcast=True) - BITS_OF_TWO_THIRDS) & -(2**23)
-        scale = (BITS_OF_ONE - exponent).to(tl.float32, bitcast=True)
+        scale = (-exponent + BITS_OF_ONE).to(tl.float32, bitcast=True)
         rest = tl.fma(x, scale, scale - 1)
         value = tl.fma(polynomial(rest, LOG_TERMS, 8) * rest, rest, rest)
         value = tl.fma(exponent.to(tl.float32), LN_2 * 2.0**-23, value)
