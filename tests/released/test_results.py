@@ -30,7 +30,16 @@ def assert_same_figures(name, printed):
 
 @pytest.mark.parametrize(
     "name",
-    ["graph", "image", "mnist", "noise", "language_model", "sgd-0.2.0", "distillation-0.2.0"],
+    [
+        "graph",
+        "image",
+        "mnist",
+        "noise",
+        "language_model",
+        "sgd-0.2.0",
+        "distillation-0.2.0",
+        "sampled_finetune-0.3.0",
+    ],
 )
 def test_experiments(name, tmp_path, capsys):
     # A copy, because the plots are drawn beside the file.
