@@ -35,7 +35,7 @@ class LogProbs(Split):
         # A masked class is -inf, and still has the gradient that torch gives it.
         log_p = torch.where(softmax.masked, coarse - softmax.logsumexp.unsqueeze(1), softmax.log_p)
         first, used = self.slots.first_with_same_id(), self.slots.used
-        log_probs = torch.where(used.flatten(0, -2), log_p.gather(1, first.flatten(0, -2)), 0.0)
+        log_probs = log_p.gather(1, first.flatten(0, -2)).masked_fill(~used.flatten(0, -2), 0.0)
         if rest_entropy is None:
             return Result(log_probs)
         rest_share = softmax.log_p[:, -1].exp().masked_fill(softmax.masked[:, -1], 0.0)

@@ -130,6 +130,15 @@ def test_rows_that_do_not_count_may_hold_nan_and_the_logits_stay_as_they_were(ba
     torch.testing.assert_close(logits, before, rtol=0, atol=0, equal_nan=True)
 
 
+def test_backward_may_run_in_inference_mode():
+    logits, target = torch.randn(4, 9, requires_grad=True), slots((4,), 3, 9)
+    log_probs, _ = log_prob_and_entropy(logits, target)
+    exact, _ = reference.log_probs_and_entropy(logits.double(), target)
+    with torch.inference_mode():
+        (grad,) = torch.autograd.grad(log_probs, logits, torch.ones(4, 3))
+    assert_close(grad, torch.autograd.grad(exact.sum(), logits)[0].double())
+
+
 def test_higher_derivatives():
     logits, cache = torch.randn(4, 9).double().requires_grad_(), teacher((4,), 3, 9)
     weights = torch.rand(4).double().requires_grad_()
