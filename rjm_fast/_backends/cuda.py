@@ -138,7 +138,7 @@ class CudaBackend(Backend):
                 # Torch's allocator reuses it in stream order, and knows about graph capture.
                 workspace = logits.new_empty(size, dtype=torch.uint8) if size else None
                 try:
-                    needed = run(call, records.address_of(workspace), size, stream)
+                    needed = run(call, gpu.address_of(workspace), size, stream)
                 except self._module.CudaError as error:
                     raise gpu.classified(error) from error
                 self._workspace_bytes[stage] = needed

@@ -30,6 +30,11 @@ def classified(error: Exception) -> Exception:
     return (RuntimeError if _NOT_OURS.search(str(error)) else KernelError)(str(error))
 
 
+def address_of(tensor: torch.Tensor | None) -> int:
+    """A kernel gets 0 for a tensor that is absent."""
+    return 0 if tensor is None else tensor.data_ptr()
+
+
 def index_of(device: torch.device) -> int:
     return torch.cuda.current_device() if device.index is None else device.index
 

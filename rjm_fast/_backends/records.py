@@ -42,10 +42,6 @@ class Record(NamedTuple):
         return self.layout.pack(*[0 if x is None else x.data_ptr() for x in tensors], *numbers)
 
 
-def address_of(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
 def _tensor_or_number(value: float | Tensor | None) -> tuple[Tensor | None, float]:
     return (value, 0.0) if isinstance(value, Tensor) else (None, value or 0.0)
 

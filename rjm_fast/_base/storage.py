@@ -40,6 +40,13 @@ def is_readable(name: str, tensor: Tensor) -> bool:
     return not (tensor.is_neg() or tensor.is_nested) and (not span or tensor.data_ptr() != 0)
 
 
+def may_check_values(name: str, tensor: Tensor) -> bool:
+    """Whether looking at them, through vmap's wrappers, costs no sync and breaks no trace."""
+    if not tensor.is_cpu or compat.is_tracing():
+        return False
+    return is_readable(name, torch.func.debug_unwrap(tensor))
+
+
 def require_readable(tensors: Mapping[str, Tensor]) -> None:
     """Raise unless a kernel can read these, which have been in others' hands since their check."""
     for name, tensor in tensors.items():

@@ -34,9 +34,8 @@ def choose(head: Head, rows: int, holds: Callable[[Any], bool] = bool) -> list[s
 
     `holds` decides a comparison of sizes, which in a trace may be symbolic.
     """
-    if (
-        head.problem.loss.values_of_a_row()
-    ):  # each has its own grad_output, so none is a mere factor
+    # Each of a row's values has its own grad_output, which is then no mere factor.
+    if head.problem.loss.values_of_a_row():
         return []
     kept = _choose_for_layer(head, rows, holds)
     return [*kept, VALUES] if kept and VALUES in head.call.wanted else kept

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from .._base import compat, storage
+from .._base import storage
 from .._base.checks import Tensors
 from .._base.layout import Layout, Part
 from .._losses.slots import Slots
@@ -32,12 +31,7 @@ class Offsets(NamedTuple):
 
     def check_range(self, counted: Tensor | None) -> None:
         """Raise for an id that does not exist, where that costs no sync and breaks no trace."""
-        ids = self.slots.ids
-        if (
-            ids.is_cpu
-            and not compat.is_tracing()
-            and storage.is_readable(IDS, torch.func.debug_unwrap(ids))
-        ):
+        if storage.may_check_values(IDS, self.slots.ids):
             self.slots.only_in(counted).check_range()
 
     def add_to(self, logits: Tensor, in_place: bool) -> Tensor:

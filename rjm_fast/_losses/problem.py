@@ -139,9 +139,7 @@ class Problem(Generic[SomeLoss]):
     def check_values(self) -> None:
         """Raise for a class that does not exist, where that costs no sync and breaks no trace."""
         ids = self.loss.class_ids()
-        if ids is None or not ids.is_cpu or compat.is_tracing():
-            return
-        if storage.is_readable("target", torch.func.debug_unwrap(ids)):
+        if ids is not None and storage.may_check_values("target", ids):
             self.loss.check_values()
 
     def silenced(self) -> tuple[Tensor, Tensor | None]:

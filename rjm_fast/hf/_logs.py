@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ._targets import exact_dtype
+from .._base.layout import widest_dtype
 
 _OF_TARGETS = ("nll", "mean_token_accuracy", "entropy")
 # What each metric's sum is divided by.
@@ -18,7 +18,7 @@ def sums_of(stats: Any, target: torch.Tensor) -> dict[str, Any]:
     correct = stats.counted & (stats.prediction == target.to(stats.prediction.device))
     columns = dict(zip(_OF_TARGETS, (stats.nll, correct, stats.entropy), strict=True))
     columns["targets"] = stats.counted
-    return {name: x.detach().sum(dtype=exact_dtype(x.device)) for name, x in columns.items()}
+    return {name: x.detach().sum(dtype=widest_dtype(x.device)) for name, x in columns.items()}
 
 
 def take_means(trainer: Any, totals: dict[str, Any], of_trl: bool) -> dict[str, float]:
@@ -26,7 +26,7 @@ def take_means(trainer: Any, totals: dict[str, Any], of_trl: bool) -> dict[str, 
     if not totals:
         return {}
     device = trainer.args.device
-    values = [torch.as_tensor(x).to(device, exact_dtype(device)) for x in totals.values()]
+    values = [torch.as_tensor(x).to(device, widest_dtype(device)) for x in totals.values()]
     reduced = trainer.accelerator.reduce(torch.stack(values), "sum").tolist()
     sums = dict(zip(totals, reduced, strict=True))
     totals.clear()

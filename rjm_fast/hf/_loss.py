@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
 from .._base.checks import describe
+from .._base.layout import widest_dtype
 from .._functional import binary_rjm_loss_with_logits, linear_rjm_loss, rjm_loss
 from .._losses import counting
 from .._ops import options as table
@@ -26,7 +27,7 @@ from ._head import head_of
 from ._hooked import replace_in
 from ._lazy import LazyLogits, deferred_head
 from ._product import Shard
-from ._targets import ADVICE, IGNORED, Labels, Targets, exact_dtype, masked, next_tokens
+from ._targets import ADVICE, IGNORED, Labels, Targets, masked, next_tokens
 from ._watch import INTERCEPTED, Watch
 
 DEFAULTS = table.defaults("trainer")
@@ -256,7 +257,7 @@ class Interceptor(TorchFunctionMode):
         if self.watch is not None:
             self.watch.add_loss(self.loss)
         if self.share is None and count is not None:
-            moved, real = _on(self.loss.device, options), exact_dtype(self.loss.device)
+            moved, real = _on(self.loss.device, options), widest_dtype(self.loss.device)
             weight = None if self.multi_label else moved["weight"]
             own = counting.shares(moved["target"], weight, IGNORED, real).sum()
             self.share = (own / moved["normalizer"]).clamp(min=2.0**-40).to(self.loss)

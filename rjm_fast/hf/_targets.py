@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._base.checks import describe
+from .._base.layout import widest_dtype
 from .._losses import counting
 
 IGNORED = -100  # in Transformers
@@ -26,11 +27,6 @@ UNMATCHED = (
     "the model's targets are not the labels, as they are or shifted by one. If it drops its "
     f"padding, give that the label -100; otherwise {ADVICE}"
 )
-
-
-def exact_dtype(device: torch.device) -> torch.dtype:
-    """Return the widest floating type that the device has, for sums over many tokens."""
-    return torch.float32 if device.type == "mps" else torch.float64
 
 
 def masked(labels: Tensor, ignore_index: int) -> Tensor:
@@ -89,7 +85,7 @@ class Labels:
         device, shifted = self.labels.device, self.labels[:, 1:]
         weight = None if self.class_weight is None else self.class_weight.to(device)
         ways = (self.labels, shifted, shifted if self.shift_labels is None else self.shift_labels)
-        real = exact_dtype(device)
+        real = widest_dtype(device)
         return torch.stack([counting.shares(way, weight, IGNORED, real).sum() for way in ways])
 
     def _ways(self, width: int, counts: Tensor) -> list[Targets]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ..._losses.binary import Binary
 from ..binary_operands import Layout, Operands, Walk, layout_of, operands_of, walks_of
+from ..gpu import address_of
 from ..interface import Launch
 from .scaling import scaling_of
 from .signature import (
@@ -16,7 +17,6 @@ from .signature import (
     VECTOR_BYTES,
     AlignedPointer,
     Runner,
-    address_of,
     ceil_div,
     real_name,
 )

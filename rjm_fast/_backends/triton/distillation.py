@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..._losses.distillation import Distillation
+from ..gpu import address_of
 from ..interface import Launch
 from .geometry import Geometry, Placement, View, geometry_of, placement_of, view_of, view_types
 from .scaling import scaling_of
@@ -21,7 +22,6 @@ from .signature import (
     VECTOR_BYTES,
     DeviceLimits,
     Runner,
-    address_of,
     ceil_div,
     number_and_address,
     real_name,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .signature import address_of
+from ..gpu import address_of
 
 COUNT_SLOTS = 32  # programs that share the counting of a mean's denominator
 

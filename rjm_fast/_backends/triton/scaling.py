@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..._losses.weighting import Weighting
-from .signature import DeviceLimits, address_of, number_and_address
+from ..gpu import address_of
+from .signature import DeviceLimits, number_and_address
 
 MAX_PROGRAMS = 1 << 21  # AMD numbers a grid's threads in 32 bits
 _IDLE_PROGRAMS_PER_PROCESSOR = 16

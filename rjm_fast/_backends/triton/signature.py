@@ -74,9 +74,5 @@ def real_name(logits_type: str) -> str:
     return "fp64" if logits_type == "fp64" else "fp32"
 
 
-def address_of(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
 def number_and_address(value: float | Tensor) -> tuple[float, int]:
     return (0.0, value.data_ptr()) if isinstance(value, Tensor) else (value, 0)

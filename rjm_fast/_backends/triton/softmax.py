@@ -9,6 +9,7 @@ import torch
 
 from ..._base.layout import real_dtype
 from ..._losses.rjm import Rjm
+from ..gpu import address_of
 from ..interface import Launch
 from .arguments import (
     PARTIAL_PLANES,
@@ -26,7 +27,7 @@ from .geometry import Geometry, Placement, geometry_of, placement_of, view_of
 from .reduction import COUNT_SLOTS, new_workspace, reduction_of
 from .scaling import most_programs, scaling_of
 from .schedule import KernelForm, make_schedule
-from .signature import MOST_SETTINGS, Kernel, Runner, address_of, ceil_div, real_name
+from .signature import MOST_SETTINGS, Kernel, Runner, ceil_div, real_name
 
 _ROWS_PER_COUNTER = 4096
 _COUNTER_THREADS = 512
